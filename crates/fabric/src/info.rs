@@ -25,6 +25,9 @@ pub struct Info {
     pub greeting: Vec<u8>,
     /// The largest message that the peer takes.
     pub max_message: usize,
+    /// The bytes of messages that the peer lets this end have outstanding, and so the most that
+    /// this end may come to hold for a peer that stops reading.
+    pub credit: u64,
 }
 
 /// Who is at the other end, as this host's kernel reports it.

@@ -73,7 +73,7 @@ pub use lanes::{Capabilities, Lane};
 pub use memory::{Buffer, Message};
 pub use op::{Block, Local, Op, Rejected};
 pub use options::Options;
-pub use poller::{Batch, Detached, Idle, Poller, Waker};
+pub use poller::{Batch, Detached, Idle, Poller, Polls, Waker};
 pub use region::{Addressing, Descriptor, Import, LocalKey, MemoryKind, Region, RegionBuilder};
 pub use region::{RemoteKey, Rights, Unpinned, Window, Word};
 pub use setup::runtime_directory;

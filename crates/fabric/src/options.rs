@@ -19,6 +19,8 @@ pub struct Options {
     pub(crate) quiet: bool,
     /// Connections start [paused](crate::Poller::pause).
     pub(crate) paused: bool,
+    pub(crate) any_name: bool,
+    pub(crate) relay: bool,
 }
 
 impl Default for Options {
@@ -30,7 +32,7 @@ impl Default for Options {
             silence_ms: SILENCE.as_millis() as u64,
             greeting: Vec::new(),
         };
-        Self { timeout: None, terms, quiet: false, paused: false }
+        Self { timeout: None, terms, quiet: false, paused: false, any_name: false, relay: false }
     }
 }
 
@@ -69,6 +71,24 @@ impl Options {
     /// How long a peer on the network may say nothing; by default [`SILENCE`], and at least 1 s.
     pub fn silence(mut self, silence: Duration) -> Self {
         self.terms.silence_ms = u64::try_from(silence.as_millis()).unwrap_or(u64::MAX);
+        self
+    }
+
+    /// Makes a listener that has a local name accept whatever name a peer asks for, as one
+    /// without a name does. [`Info::name`](crate::Info::name) says which it was.
+    pub fn any_name(mut self, any: bool) -> Self {
+        self.any_name = any;
+        self
+    }
+
+    /// For both connections of a process that [offers](crate::RegionBuilder::reexport) one peer's
+    /// memory to another, and must not copy it.
+    ///
+    /// On shm, an import keeps its file open, so that the next peer can map it too. On tcp, even
+    /// the smallest transfer goes straight between the socket and the region, at the cost of a
+    /// system call or two for each frame.
+    pub fn relay(mut self, relay: bool) -> Self {
+        self.relay = relay;
         self
     }
 

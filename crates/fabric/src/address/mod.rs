@@ -26,6 +26,7 @@ const ESCAPED: &AsciiSet = &CONTROLS.add(b' ').add(b'%').add(b'?').add(b'&').add
 /// |---|---|
 /// | `lane=LANE` | this lane or an error; it beats `FARLANE_LANE` |
 /// | `insecure` | admit anyone, and encrypt nothing; both ends must say it |
+/// | `via=NAME` | a client finds its name at this local listener, and not at one of that name |
 /// | `listen=HOST[:PORT]` | a listener takes this port besides its local name |
 /// | `advertise=HOST[:PORT]` | what a listener reports as its address, if not what it binds |
 /// | `device=NAME` | this end's RDMA device, by its name, PCIe address or network interface |
@@ -36,6 +37,7 @@ pub struct Address {
     pub(crate) name: String,
     pub(crate) lane: Option<Lane>,
     pub(crate) insecure: bool,
+    pub(crate) via: Option<String>,
     pub(crate) listen: Option<Endpoint>,
     pub(crate) advertise: Option<Endpoint>,
     pub(crate) tuning: Tuning,
@@ -44,8 +46,13 @@ pub struct Address {
 impl Address {
     /// `far:///NAME`. The name is taken as it stands, and escaped when the address is shown.
     pub fn local(name: &str) -> Result<Self> {
+        Self::default().with_name(name)
+    }
+
+    /// The same place and options, with another name.
+    pub fn with_name(self, name: &str) -> Result<Self> {
         check_name(name).map_err(Error::invalid)?;
-        Ok(Self { name: name.into(), ..Self::default() })
+        Ok(Self { name: name.into(), ..self })
     }
 
     /// The name, which may be empty.
@@ -56,6 +63,21 @@ impl Address {
     /// The host and the port, unless the address is local.
     pub fn host(&self) -> Option<(&str, u16)> {
         self.host.as_ref().map(|endpoint| (endpoint.host.as_str(), endpoint.port))
+    }
+
+    /// The local listener that it names with `via=`.
+    pub fn via(&self) -> Option<&str> {
+        self.via.as_deref()
+    }
+
+    /// The same, with `via=` a listener whose name is taken as it stands.
+    pub fn with_via(self, listener: &str) -> Result<Self> {
+        self.with_option(&format!("via={}", utf8_percent_encode(listener, ESCAPED)))
+    }
+
+    /// The name of the socket that a local address leads to.
+    pub(crate) fn local_listener(&self) -> &str {
+        self.via().unwrap_or(&self.name)
     }
 
     /// Whether it says `insecure`.
@@ -86,13 +108,17 @@ impl Address {
             Some(("lane", lane)) => {
                 self.lane = Some(lane.parse().map_err(|e: Error| e.to_string())?)
             }
+            Some(("via", _)) if self.host.is_some() => {
+                return Err("via= names a listener on this host; leave the host out".into());
+            }
+            Some(("via", listener)) => self.via = Some(decode_name(listener)?),
             Some(("listen", endpoint)) => self.listen = Some(endpoint.parse()?),
             Some(("advertise", endpoint)) => self.advertise = Some(endpoint.parse()?),
             Some((name, value)) if tuning::NAMES.contains(&name) => self.tuning.set(name, value)?,
             _ => {
                 let others = tuning::NAMES.join("=, ");
                 return Err(format!(
-                    "{option:?} is no option; use insecure, lane=, listen=, advertise=, {others}="
+                    "{option:?} is no option; use insecure, lane=, via=, listen=, advertise=, {others}="
                 ));
             }
         }
@@ -104,15 +130,18 @@ impl Address {
             text.strip_prefix("far://").ok_or("write far:///NAME or far://HOST[:PORT]/NAME")?;
         let (place, options) = rest.split_once('?').unwrap_or((rest, ""));
         let (host, name) = place.split_once('/').unwrap_or((place, ""));
-        let name = percent_decode_str(name).decode_utf8().map_err(|_| "the name is not UTF-8")?;
-        check_name(&name)?;
         let host = if host.is_empty() { None } else { Some(host.parse()?) };
-        let mut address = Self { host, name: name.into(), ..Self::default() };
+        let mut address = Self { host, name: decode_name(name)?, ..Self::default() };
         for option in options.split('&').filter(|option| !option.is_empty()) {
             address.set_option(option)?;
         }
         Ok(address)
     }
+}
+
+fn decode_name(text: &str) -> Result<String, String> {
+    let name = percent_decode_str(text).decode_utf8().map_err(|_| "the name is not UTF-8")?;
+    check_name(&name).map(|()| name.into())
 }
 
 /// A name becomes a file name and appears in messages, so it must be harmless as both.
@@ -141,6 +170,7 @@ impl fmt::Display for Address {
         write!(f, "far://{host}/{}", utf8_percent_encode(&self.name, ESCAPED))?;
         let options = [
             self.lane.map(|lane| format!("lane={lane}")),
+            self.via().map(|listener| format!("via={}", utf8_percent_encode(listener, ESCAPED))),
             self.listen.as_ref().map(|endpoint| format!("listen={endpoint}")),
             self.advertise.as_ref().map(|endpoint| format!("advertise={endpoint}")),
             self.insecure.then(|| "insecure".into()),
@@ -166,6 +196,7 @@ mod tests {
             (" far://host\n", "far://host:7460/"),
             ("far://[::1]:9/a%20b?insecure&lane=TCP", "far://[::1]:9/a%20b?lane=tcp&insecure"),
             ("far:///x?gid-index=3&device=3b:00.0", "far:///x?device=3b:00.0&gid-index=3"),
+            ("far:///x?via=a%20b", "far:///x?via=a%20b"),
             ("far:///x?listen=127.0.0.1", "far:///x?listen=127.0.0.1:7460"),
         ] {
             assert_eq!(text.parse::<Address>().unwrap().to_string(), shown);
@@ -182,6 +213,8 @@ mod tests {
             ("far://7460/x", "HOST[:PORT]"),
             ("far:///../x", "slash"),
             ("far:///a%2Fb", "slash"),
+            ("far:///x?via=../y", "slash"),
+            ("far://host/x?via=y", "leave the host out"),
             ("far:///x?lane=udp", "shm, verbs, ofi, tcp"),
             ("far:///x?service-level=16", "from 0 to 15"),
             ("far:///x?insecure=false", "no option"),

@@ -28,12 +28,9 @@ impl Domain {
 
 /// The descriptor that a publication greets its peers with.
 pub(crate) fn published(address: &str, info: &Info) -> Result<Descriptor> {
-    if info.greeting.is_empty() {
-        return Err(Error::invalid(format!(
-            "{address} is a listener, not a region; use `connect`"
-        )));
-    }
-    Descriptor::from_bytes(&info.greeting)
+    Descriptor::from_bytes(&info.greeting).map_err(|_| {
+        Error::invalid(format!("{address} is a listener, not a region; use `connect`"))
+    })
 }
 
 /// An offset that is too large gives an address that is, and so the usual error.

@@ -124,6 +124,11 @@ pub(crate) trait Link: Send {
     /// reads, but the peer may be changing them.
     fn peek(&mut self) -> Result<Span>;
 
+    /// As [`peek`](Self::peek), when the next `wanted` bytes are known to be bound for no region.
+    fn peek_for(&mut self, _wanted: usize) -> Result<Span> {
+        self.peek()
+    }
+
     fn consume(&mut self, count: usize);
 
     /// Moves some of the next bytes into `targets`, and says how many.

@@ -9,6 +9,7 @@ use super::{Capabilities, Link, SYSTEM_CALL_COST, read_by_copy};
 use crate::limits::REQUEST_RANGES;
 use crate::memory::{Buffer, Gather, Span};
 use crate::sys::{fork::PrivateFd, socket};
+use crate::wire::frame::HEADER;
 use crate::{Error, Result};
 
 /// What one system call can bring in of small frames.
@@ -26,6 +27,8 @@ pub(crate) struct Tcp {
     buffer: Option<Buffer>,
     /// The part of the buffer that has arrived and is not yet consumed.
     unread: Span,
+    /// Nothing that may be a payload is read into the buffer.
+    exact: bool,
     readable: bool,
     writable: bool,
     /// The end of the stream is queued, and no further edge will tell of it.
@@ -34,9 +37,18 @@ pub(crate) struct Tcp {
 }
 
 impl Tcp {
-    pub fn new(socket: PrivateFd) -> Self {
+    pub fn new(socket: PrivateFd, exact: bool) -> Self {
         let (buffer, unread, failure) = (None, Span::EMPTY, None);
-        Self { socket, buffer, unread, readable: true, writable: true, hung_up: false, failure }
+        Self {
+            socket,
+            buffer,
+            unread,
+            exact,
+            readable: true,
+            writable: true,
+            hung_up: false,
+            failure,
+        }
     }
 
     fn buffer(&mut self) -> Result<Span> {
@@ -123,8 +135,13 @@ impl Link for Tcp {
 
     #[inline]
     fn peek(&mut self) -> Result<Span> {
+        self.peek_for(HEADER)
+    }
+
+    #[inline]
+    fn peek_for(&mut self, wanted: usize) -> Result<Span> {
         if self.unread.is_empty() && self.readable {
-            let buffer = self.buffer()?;
+            let buffer = self.buffer()?.take(if self.exact { wanted } else { BUFFER });
             // SAFETY: the buffer is this link's own, and all of it has been consumed.
             self.unread = buffer.take(unsafe { self.receive(&[buffer], buffer.len()) }?);
         }
@@ -137,15 +154,15 @@ impl Link for Tcp {
 
     unsafe fn read(&mut self, targets: &mut Gather) -> Result<usize> {
         let (wanted, pieces) = (targets.remaining(), targets.spans().len());
-        if !self.unread.is_empty() || !self.readable || wanted < DIRECT_FROM {
+        if !self.unread.is_empty() || !self.readable || (wanted < DIRECT_FROM && !self.exact) {
             // SAFETY: the caller vouches for the targets.
             return unsafe { read_by_copy(self, targets) };
         }
-        let lookahead = self.buffer()?.take(LOOKAHEAD);
+        let lookahead = self.buffer()?.take(if self.exact { HEADER } else { LOOKAHEAD });
         let mut spans = [lookahead; REQUEST_RANGES + 1];
         spans[..pieces].copy_from_slice(targets.spans());
         // SAFETY: the caller vouches for the targets, and the buffer has all been consumed.
-        let count = unsafe { self.receive(&spans[..=pieces], wanted + LOOKAHEAD) }?;
+        let count = unsafe { self.receive(&spans[..=pieces], wanted + lookahead.len()) }?;
         self.unread = lookahead.take(count.saturating_sub(wanted));
         targets.advance(count.min(wanted));
         Ok(count.min(wanted))

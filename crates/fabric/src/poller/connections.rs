@@ -81,6 +81,8 @@ pub(super) struct Connections {
     pub uncollected: usize,
     /// Whether any was used since the last tick.
     pub stirred: bool,
+    /// How many glances and turns there have been.
+    pub looks: u64,
 }
 
 impl Connections {
@@ -145,6 +147,7 @@ impl Connections {
     #[inline(always)]
     pub fn glance(&mut self, events: &mut Events, most: usize) -> Glance {
         let mut outcome = Glance::Idle;
+        self.looks += 1;
         for &index in &self.active {
             let Entry { state: State::Open(session), paused, hidden, used, .. } =
                 &mut self.entries[index as usize]
@@ -169,6 +172,7 @@ impl Connections {
         // Asking a lone socket directly saves the system call that would ask epoll first.
         let eager = self.active_sockets == 1;
         let (mut worked, mut position) = (false, 0);
+        self.looks += 1;
         while let Some(&index) = self.active.get(position) {
             let entry = &mut self.entries[index as usize];
             let State::Open(session) = &mut entry.state else {

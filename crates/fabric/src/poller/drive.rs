@@ -162,6 +162,7 @@ impl Engine {
             self.deliver(events);
             work += sockets * SYSTEM_CALL;
         }
+        self.hits += u64::from(events.len() > before);
         self.allowance = self.allowance.saturating_sub(work + events.len() / 4);
         if self.allowance == 0 || self.watchdog.covered {
             self.keep_house(CHECK_BUSY);

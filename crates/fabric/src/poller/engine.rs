@@ -35,8 +35,9 @@ pub(crate) struct Engine {
     /// Raised by the helper when it takes events that the program is waiting for elsewhere.
     pub(super) armed: Option<Arc<Flag>>,
 
-    /// How many polls there have been.
+    /// How many polls there have been, and how many of them gave events.
     pub(super) polls: u64,
+    pub(super) hits: u64,
     /// Small messages since the program last sent anything, and whether the last poll left none
     /// and hardly had to wait.
     pub(super) inflow: usize,
@@ -67,6 +68,7 @@ impl Engine {
             woken: false,
             armed: None,
             polls: 0,
+            hits: 0,
             inflow: 0,
             caught_up: false,
             allowance: 0,

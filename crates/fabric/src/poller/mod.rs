@@ -81,6 +81,16 @@ pub struct Poller {
     generation: Generation,
 }
 
+/// How well a poller's spinning has paid. See [`Poller::polls`].
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize)]
+#[non_exhaustive]
+pub struct Polls {
+    /// Looks at its connections that gave the program events.
+    pub hits: u64,
+    /// Looks that gave none.
+    pub misses: u64,
+}
+
 /// A connection between two pollers. Nothing serves it meanwhile, and dropping it aborts it.
 pub struct Detached(Entry);
 
@@ -153,7 +163,7 @@ impl Poller {
         options: &Options,
     ) -> Result<ConnectionId> {
         let address: Address = address.parse()?;
-        if address.host.is_none() && address.name.is_empty() {
+        if address.host.is_none() && address.local_listener().is_empty() {
             return Err(Error::invalid("far:/// names nothing; write far:///NAME"));
         }
         let dialer = Dialer::new(domain, address, options)?;
@@ -198,6 +208,14 @@ impl Poller {
     #[inline]
     pub fn poll(&mut self, events: &mut Events, timeout: Option<Duration>) -> Result<()> {
         self.poll_with(None, events, timeout)
+    }
+
+    /// How often this poller has looked for events so far, and how often there were any.
+    pub fn polls(&self) -> Polls {
+        self.engine().map_or(Polls::default(), |engine| Polls {
+            hits: engine.hits,
+            misses: engine.connections.looks.saturating_sub(engine.hits),
+        })
     }
 
     /// Pauses or resumes a connection and polls, in one call.

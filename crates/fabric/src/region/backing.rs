@@ -116,10 +116,14 @@ impl Backing {
         backing
     }
 
-    /// The file that a trusted peer may map, if there is one.
-    pub fn file(&self) -> Option<BorrowedFd<'_>> {
+    /// The file that a trusted peer with these rights may map, if there is one.
+    pub fn file(&self, rights: Rights) -> Option<BorrowedFd<'_>> {
         match &self.source {
             Source::Mapped { file, .. } => file.as_ref().map(AsFd::as_fd),
+            // Another's file cannot be made read-only.
+            Source::Imported(import) if rights.lets_peers_change() == self.writable => {
+                import.mapped()?.file.as_ref().map(AsFd::as_fd)
+            }
             Source::Brought(_) | Source::Imported(_) => None,
         }
     }

@@ -80,7 +80,10 @@ impl RegionBuilder {
     }
 
     /// Registers a mapped import again, to offer another process's memory onwards with no copy
-    /// and with no more rights than the import has. If that process revokes it, served accesses fail.
+    /// and with no more rights than the import has. See [`Options::relay`](crate::Options::relay).
+    ///
+    /// If that process revokes it, served accesses fail. A device or a mapping reaches the memory
+    /// that it has given up, until this region is dropped too.
     pub fn reexport(self, import: &Import) -> Result<Region> {
         let Some(backing) = import.backing() else {
             return Err(Error::invalid(

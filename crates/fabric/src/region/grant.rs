@@ -210,8 +210,9 @@ impl Entered<'_> {
     /// The memory and status files for a trusted peer, unless it has to be served.
     pub fn files(&self) -> Option<[BorrowedFd<'_>; 2]> {
         let Live { backing, status, .. } = self.live();
-        let is_for_peers = !(self.grant.descriptor.rights() - Rights::LOCAL_WRITE).is_empty();
-        let memory = backing.file().filter(|_| !self.grant.is_window && is_for_peers)?;
+        let rights = self.grant.descriptor.rights() - Rights::LOCAL_WRITE;
+        let memory =
+            backing.file(rights).filter(|_| !self.grant.is_window && !rights.is_empty())?;
         if status.get().is_none() {
             let file = MemoryFile::new("farlane-status", STATUS_BYTES, Pages::default(), false);
             let _ = status.set(file.ok()?);

@@ -138,6 +138,8 @@ impl fmt::Debug for Import {
 /// made here instead, so a mistake gets the same error.
 pub(crate) struct Mapped {
     _memory: Mapping,
+    /// Kept only to be passed on.
+    pub(super) file: Option<OwnedFd>,
     span: Span,
     status: Mapping,
     extent: Extent,
@@ -146,19 +148,20 @@ pub(crate) struct Mapped {
 
 impl Mapped {
     /// Maps the two files that the owner sent. `None` leaves the region to be served.
-    pub fn new(files: &[OwnedFd], extent: Extent) -> Option<Self> {
-        let [memory, status] = files else { return None };
+    pub fn new(files: Vec<OwnedFd>, extent: Extent, keeps_file: bool) -> Option<Self> {
+        let [file, status] = files.try_into().ok()?;
         let (len, writable) =
             (usize::try_from(extent.len).ok()?, extent.rights.lets_peers_change());
-        let can_shrink = !is_sealed(memory.as_fd(), len);
+        let can_shrink = !is_sealed(file.as_fd(), len);
         // All of the file, since a mapping of huge pages must end on one.
-        let size = usize::try_from(rustix::fs::fstat(memory).ok()?.st_size).ok()?;
+        let size = usize::try_from(rustix::fs::fstat(&file).ok()?.st_size).ok()?;
         if size < len || (can_shrink && writable) {
             return None;
         }
-        let memory = Mapping::new(memory.as_fd(), size, writable).ok()?;
+        let memory = Mapping::new(file.as_fd(), size, writable).ok()?;
         let status = Mapping::of_peer(status.as_fd(), STATUS_BYTES, false).ok()?;
-        Some(Self { span: memory.span().part(0, len), _memory: memory, status, extent, can_shrink })
+        let (span, file) = (memory.span().part(0, len), keeps_file.then_some(file));
+        Some(Self { span, _memory: memory, file, status, extent, can_shrink })
     }
 
     /// An access that passes this check and is overtaken by a revocation lands in memory that

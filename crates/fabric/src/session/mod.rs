@@ -55,6 +55,8 @@ pub(crate) struct Session {
     pub info: Arc<Info>,
     pub counters: Arc<Counters>,
     domain: Domain,
+    /// See [`Options::relay`](crate::Options::relay).
+    relay: bool,
     phase: Phase,
     /// Where in the outgoing stream the bytes end that closing waits for. Replies that a peer
     /// asks for meanwhile lie beyond, so it cannot keep the connection open with them.
@@ -87,7 +89,7 @@ pub(crate) struct Session {
 
 impl Session {
     pub fn new(id: ConnectionId, established: Established) -> Result<Self> {
-        let Established { mut link, domain, info, ours, theirs } = established;
+        let Established { mut link, domain, info, ours, theirs, relay } = established;
         let counters = Arc::new(Counters::new(id.serial, &info)?);
         if let Some(rdma) = link.rdma() {
             rdma.counters = Some(counters.clone());
@@ -98,6 +100,7 @@ impl Session {
             counters,
             info: Arc::new(info),
             domain,
+            relay,
             phase: Phase::Open,
             horizon: 0,
             outbox: Outbox::default(),

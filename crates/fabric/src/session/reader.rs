@@ -66,7 +66,10 @@ impl Session {
 
     #[inline]
     fn read_head(&mut self) -> Result<usize> {
-        let arrived = self.link.peek()?;
+        let arrived = match &self.reader.head[..] {
+            [] => self.link.peek()?,
+            head => self.link.peek_for(head_len(head)? - head.len())?,
+        };
         if arrived.is_empty() {
             return Ok(0);
         }
@@ -214,7 +217,7 @@ impl Session {
                 }
             },
             Landing::Refused(_, left) => {
-                let count = self.link.peek()?.len().min(*left);
+                let count = self.link.peek_for(*left)?.len().min(*left);
                 self.link.consume(count);
                 *left -= count;
                 count

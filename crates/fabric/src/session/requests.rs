@@ -237,7 +237,8 @@ impl Session {
             Reach::Served(why) => (Route::Served(why), false),
             Reach::Mapped { atomics } => {
                 let files = self.link.sharing().ok_or(UNASKED)?.take_files()?;
-                (Mapped::new(&files, extent).map_or(Route::Served(None), Route::Mapped), atomics)
+                let mapped = Mapped::new(files, extent, self.relay);
+                (mapped.map_or(Route::Served(None), Route::Mapped), atomics)
             }
             Reach::Device { target, atomics, .. }
                 if self.link.rdma().is_some() && self.info.capabilities.direct_transfers =>

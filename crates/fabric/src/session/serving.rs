@@ -83,7 +83,7 @@ impl Session {
             // SAFETY: `entered` keeps the span mapped now, and the outbox enters the grant again
             // before it touches a piece.
             unsafe {
-                if sources.remaining() <= COPY_UP_TO {
+                if sources.remaining() <= COPY_UP_TO && !self.relay {
                     self.outbox.copy(span);
                 } else {
                     self.outbox.splice(span, Keeper::Grant(grant.clone()));

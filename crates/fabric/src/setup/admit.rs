@@ -52,7 +52,7 @@ impl Policy {
             domain: domain.clone(),
             options: options.clone(),
             trust: Trust::from_environment()?,
-            name: address.name.clone(),
+            name: if options.any_name { String::new() } else { address.name.clone() },
             insecure: address.insecure,
             vouched: false,
             lane: address.forced_lane()?,
@@ -86,7 +86,7 @@ impl Policy {
                     return Err(error);
                 }
             };
-        let ours = &self.options.terms;
+        let ours = &self.options;
         let why_not_faster = choice.why_not_faster.as_deref();
         let agreement =
             Agreement { peer, lane, why_not_faster, name: &name, ours, theirs: choice.terms };

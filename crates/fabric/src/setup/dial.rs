@@ -65,9 +65,10 @@ impl Dialer {
             };
             let Some(left) = timeout.checked_sub(start.elapsed()) else {
                 let address = &self.address;
-                let text = format!(
-                    "cannot reach {address} within {timeout:?}: {cause}; is its listener running?"
-                );
+                let within =
+                    if timeout.is_zero() { String::new() } else { format!(" within {timeout:?}") };
+                let text =
+                    format!("cannot reach {address}{within}: {cause}; is its listener running?");
                 return Err(Error::Unreachable(text.into()));
             };
             let pause = (start.elapsed() / 10).clamp(RETRY[0], RETRY[1]);
@@ -98,7 +99,7 @@ impl<'a> Attempt<'a> {
         let address = &self.dialer.address;
         let first = match &address.host {
             Some(endpoint) => self.greet_network(endpoint).await?,
-            None => self.greet_local(&address.name).await?,
+            None => self.greet_local(address.local_listener()).await?,
         };
         self.settle(first).await
     }
@@ -282,7 +283,7 @@ impl<'a> Attempt<'a> {
         theirs: Terms,
     ) -> Result<Established> {
         let Dialer { domain, address, options, .. } = self.dialer;
-        let (name, ours, theirs) = (&*address.name, &options.terms, theirs.checked()?);
+        let (name, ours, theirs) = (&*address.name, options, theirs.checked()?);
         let agreement = Agreement { peer: greeted.peer, lane, why_not_faster, name, ours, theirs };
         Ok(Established::new(prepared, greeted.channel, domain, agreement))
     }

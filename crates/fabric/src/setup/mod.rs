@@ -23,7 +23,7 @@ use crate::lanes::rdma::Rdma;
 use crate::lanes::shm::{Rings, Shm};
 use crate::lanes::{AnyLink, tcp::Tcp};
 use crate::wire::handshake::{Terms, printable};
-use crate::{Domain, Info, Lane, Peer};
+use crate::{Domain, Info, Lane, Options, Peer};
 
 /// What a handshake ends with.
 pub(crate) struct Established {
@@ -32,6 +32,7 @@ pub(crate) struct Established {
     pub info: Info,
     pub ours: Terms,
     pub theirs: Terms,
+    pub relay: bool,
 }
 
 /// What the two ends have settled, apart from the link.
@@ -40,7 +41,7 @@ struct Agreement<'a> {
     lane: Lane,
     why_not_faster: Option<&'a str>,
     name: &'a str,
-    ours: &'a Terms,
+    ours: &'a Options,
     theirs: Terms,
 }
 
@@ -53,15 +54,15 @@ enum Prepared {
 
 impl Established {
     fn new(prepared: Prepared, channel: Channel, domain: &Domain, agreement: Agreement) -> Self {
+        let Agreement { peer, lane, why_not_faster, name, ours, mut theirs } = agreement;
         let mut link = match prepared {
             Prepared::Shm(rings) => AnyLink::Shm(Shm::new(channel.socket, rings)),
             Prepared::Rdma(mut rdma) => {
                 rdma.watch_over(channel.socket);
                 AnyLink::Rdma(rdma)
             }
-            Prepared::Tcp => AnyLink::Other(Box::new(Tcp::new(channel.socket))),
+            Prepared::Tcp => AnyLink::Other(Box::new(Tcp::new(channel.socket, ours.relay))),
         };
-        let Agreement { peer, lane, why_not_faster, name, ours, mut theirs } = agreement;
         let info = Info {
             peer,
             lane,
@@ -71,7 +72,15 @@ impl Established {
             name: name.into(),
             greeting: std::mem::take(&mut theirs.greeting),
             max_message: theirs.max_message.min(crate::limits::MAX_MESSAGE as u64) as usize,
+            credit: theirs.credit_bytes,
         };
-        Self { link, domain: domain.clone(), info, ours: ours.clone(), theirs }
+        Self {
+            link,
+            domain: domain.clone(),
+            info,
+            ours: ours.terms.clone(),
+            theirs,
+            relay: ours.relay,
+        }
     }
 }

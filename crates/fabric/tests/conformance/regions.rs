@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 
-use farlane_fabric::{Addressing, Domain, Error, Op, Options, Region, Rights};
+use farlane_fabric::{Addressing, Descriptor, Domain, Error, Op, Options, Region, Rights};
 use rustix::mm::{MprotectFlags, mprotect};
 
 use crate::harness::*;
@@ -23,6 +23,7 @@ cases![
     published,
     read_only_mappings_are_enforced_by_the_kernel,
     reexport_reaches_a_third_process,
+    a_relay_takes_no_part_where_the_lane_allows,
 ];
 
 /// No multiple of a page, nor of what one request carries.
@@ -311,4 +312,31 @@ fn reexport_reaches_a_third_process(test: &Test) {
     third.say("revoked");
     third.finish();
     bridge.finish();
+}
+
+fn a_relay_takes_no_part_where_the_lane_allows(test: &Test) {
+    let relay = test.role(|side| {
+        let (domain, options) = (Domain::new().unwrap(), Options::new().relay(true));
+        let mut first = domain.connect_with("far:///first?lane=shm", &options).unwrap();
+        let import = first.import(&Descriptor::from_bytes(&first.info().greeting).unwrap());
+        let mut onward = domain.connect_with(DIAL, &options).unwrap();
+        let regions = [Rights::REMOTE_READ | Rights::REMOTE_WRITE, Rights::REMOTE_READ]
+            .map(|rights| domain.region(rights).reexport(import.as_ref().unwrap()).unwrap());
+        regions.iter().for_each(|it| onward.send(&it.descriptor().to_bytes()).unwrap());
+        side.linger();
+    });
+    let owner = Domain::new().unwrap();
+    let region = owner.allocate(LEN, Rights::REMOTE_READ | Rights::REMOTE_WRITE).unwrap();
+    let _first = owner.publish("far:///first?lane=shm", &region).unwrap();
+    let (relay, domain) = (relay.spawn(), Domain::new().unwrap());
+    let mut end = End { connection: test.accept(&mut domain.listen(LISTEN).unwrap()), domain };
+    let (writable, read_only) = (end.take(), end.take());
+    assert_eq!(writable.as_ptr().is_some(), end.maps());
+    assert!(read_only.as_ptr().is_none(), "the file would let it write");
+    for len in [1, 8, 4096, LEN] {
+        end.connection.write(&writable, 0, &pattern(len as u64, len)).unwrap();
+        assert_same(&region.to_vec(..len).unwrap(), &pattern(len as u64, len));
+        assert_same(&end.read(&read_only, 0, len).unwrap(), &pattern(len as u64, len));
+    }
+    relay.finish();
 }
