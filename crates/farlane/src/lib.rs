@@ -1,4 +1,4 @@
-//! A zero-copy data plane for Linux: share memory and messages between processes and hosts.
+//! A zero-copy data plane for Linux: share memory, messages and disks between processes and hosts.
 //!
 //! ```
 //! use farlane::{Domain, Rights};
@@ -19,7 +19,10 @@
 //! ```
 //!
 //! This crate re-exports [`farlane_fabric`], whose documentation is the place to start. The
-//! feature `tokio` adds async calls. The default feature `command` builds the `farlane` command;
-//! a library user turns it off with `default-features = false`.
+//! feature `tokio` adds async calls, and the feature `store` adds volumes, as the module `store`.
+//! The default feature `command` builds the `farlane` command; a library user turns it off with
+//! `default-features = false`.
 
 pub use farlane_fabric::*;
+#[cfg(feature = "store")]
+pub use farlane_store as store;

@@ -16,11 +16,17 @@ pub struct Child {
 }
 
 impl Child {
-    /// Runs `farlane --json ARGUMENTS`.
+    /// Runs `farlane ARGUMENTS`, with its results in JSON and none of the user's settings for nodes.
     pub fn start(arguments: impl IntoIterator<Item: AsRef<OsStr>>) -> Result<Self> {
+        let mut arguments = arguments.into_iter().peekable();
+        let is_store = arguments.peek().is_some_and(|first| first.as_ref() == "store");
         let mut command =
             Command::new(std::env::current_exe().context("cannot find this program")?);
-        command.arg("--json").args(arguments).stdin(Stdio::null()).stdout(Stdio::piped());
+        match is_store {
+            true => command.args(arguments).arg("--report=json"),
+            false => command.arg("--json").args(arguments),
+        };
+        command.env_remove("FARLANE_CONFIG").stdin(Stdio::null()).stdout(Stdio::piped());
         // SAFETY: between fork and exec, the closure makes one system call and allocates nothing.
         unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::TERM))?)) };
         let mut process = command.spawn().context("cannot start a second process")?;
@@ -45,4 +51,20 @@ impl Drop for Child {
         let _ = kill_process(Pid::from_child(&self.process), Signal::TERM);
         let _ = self.process.wait();
     }
+}
+
+/// A directory on a disk, unlike many a /tmp, that is removed on drop.
+pub fn scratch() -> Result<tempfile::TempDir> {
+    let base = std::env::var_os("TMPDIR").unwrap_or("/var/tmp".into());
+    let made = tempfile::Builder::new().prefix("farlane-").tempdir_in(base);
+    made.context("cannot make a scratch directory; TMPDIR chooses where")
+}
+
+/// Makes this process and its children meet in `directory`, apart from any node of the user's.
+///
+/// # Safety
+/// This is the only thread.
+pub unsafe fn meet_in(directory: &std::path::Path) {
+    // SAFETY: so no other can be reading the environment.
+    unsafe { std::env::set_var("FARLANE_RUNTIME_DIR", directory) };
 }

@@ -3,15 +3,17 @@
 use std::ffi::OsStr;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use farlane::{Domain, Error, Lane, Remote};
+use farlane::store::{Medium, Node, Options, Volume};
+use farlane::{Address, Domain, Error, Lane};
 
 use crate::bench::measure;
-use crate::child::Child;
+use crate::child::{self, Child};
 use crate::output::{Output, bandwidth, quoted, size};
+use crate::serve::Serving;
 use crate::share::{self, Shared};
 
 const CHUNK: usize = 4 << 20;
@@ -33,74 +35,131 @@ struct Step {
     command: String,
 }
 
-pub fn run(flags: Flags, output: Output) -> Result<()> {
-    let path = flags.file.map_or_else(std::env::current_exe, Ok)?;
-    let (file, shown) = (share::open(&path)?, quoted(path.display()));
-    ensure!(file.metadata()?.is_file(), "{shown} is not a regular file");
-
-    let name = format!("demo-{}", std::process::id());
-    let arguments = ["share", "--name", &name, "--listen", "127.0.0.1:0", "--"].map(OsStr::new);
-    let mut owner = Child::start(arguments.into_iter().chain([path.as_os_str()]))?;
-    let shared: Shared = owner.next()?;
-    output.say(format_args!(
-        "Process {} shares {shown} ({}) as a read-only region:",
-        owner.id(),
-        size(shared.bytes)
-    ))?;
-    output.say(format_args!("    farlane share {shown} --name data --listen 127.0.0.1:7460\n"))?;
-
-    let forced = std::env::var("FARLANE_LANE").ok().and_then(|lane| lane.parse::<Lane>().ok());
-    for &lane in Lane::ALL.iter().filter(|&&lane| forced.is_none_or(|forced| forced == lane)) {
-        let mut remote = match Domain::new()?
-            .open(&format!("{}?lane={lane}", shared.address), Duration::from_secs(10))
-        {
-            Err(Error::NoLane { .. }) if forced.is_none() => continue,
-            opened => opened?,
-        };
-        let time = read_and_compare(&mut remote, &file, output)
-            .with_context(|| format!("on the {lane} lane"))?;
-        let mut word = vec![0; shared.bytes.min(8) as usize];
-        let latency =
-            measure::latency(Duration::from_millis(200), || Ok(remote.read_at(0, &mut word)?))?;
-        let address = if lane == Lane::Shm {
-            "far:///data".into()
-        } else {
-            format!("far://127.0.0.1/data?lane={lane}")
-        };
-        let step = Step {
-            service: "fabric",
-            lane: remote.lane().name(),
-            bytes: shared.bytes,
-            latency_us: latency,
-            bandwidth: bandwidth(shared.bytes, time),
-            command: format!("farlane cp {} copy", quoted(address)),
-        };
-        let Step { latency_us, bandwidth, command, .. } = &step;
-        let text = format_args!(
-            "This process read it over {lane} at {bandwidth:.2} GB/s, and every byte matched. \
-             A small read takes {latency_us:.3} us.\n    {command}\n"
-        );
-        output.report(&step, text)?;
-    }
-    Ok(output.say("For more figures, run: farlane bench fabric")?)
+struct Demo<'a> {
+    path: &'a Path,
+    file: File,
+    len: u64,
+    output: Output,
 }
 
-/// Gives the time that the reading took, without the comparing.
-fn read_and_compare(remote: &mut Remote, file: &File, output: Output) -> Result<Duration> {
-    let (len, mut time) = (remote.len(), Duration::ZERO);
-    let (mut got, mut expected, progress) = (vec![1; CHUNK], vec![2; CHUNK], output.progress(len));
-    for offset in (0..len).step_by(CHUNK) {
-        let count = CHUNK.min((len - offset) as usize);
-        file.read_exact_at(&mut expected[..count], offset).context("cannot read the file")?;
-        let start = Instant::now();
-        remote.read_at(offset, &mut got[..count])?;
-        time += start.elapsed();
-        ensure!(
-            got[..count] == expected[..count],
-            "bytes after {offset} differ; is the file being changed?"
-        );
-        progress.inc(count as u64);
+pub fn run(flags: Flags, output: Output) -> Result<()> {
+    let path = flags.file.map_or_else(std::env::current_exe, Ok)?;
+    let (file, scratch) = (share::open(&path)?, child::scratch()?);
+    let metadata = file.metadata()?;
+    ensure!(metadata.is_file(), "{} is not a regular file", quoted(path.display()));
+    // SAFETY: nothing has started a thread yet.
+    unsafe { child::meet_in(scratch.path()) };
+
+    let demo = Demo { path: &path, file, len: metadata.len(), output };
+    let lanes = demo.region()?;
+    demo.volume(&lanes, &scratch.path().join("data"))?;
+    Ok(output.say("For more figures, run: farlane bench fabric, or farlane bench volume")?)
+}
+
+impl Demo<'_> {
+    /// Gives the lanes that work here.
+    fn region(&self) -> Result<Vec<Lane>> {
+        let shown = quoted(self.path.display());
+        let arguments =
+            ["share", "--name", "data", "--listen", "127.0.0.1:0", "--"].map(OsStr::new);
+        let mut owner = Child::start(arguments.into_iter().chain([self.path.as_os_str()]))?;
+        let shared: Shared = owner.next()?;
+        self.output.say(format_args!(
+            "Process {} shares {shown} ({}) as a read-only region:\n    \
+             farlane share {shown} --name data --listen 127.0.0.1:7460\n",
+            owner.id(),
+            size(self.len)
+        ))?;
+
+        let forced = std::env::var("FARLANE_LANE").ok().and_then(|lane| lane.parse::<Lane>().ok());
+        let mut lanes = Vec::new();
+        for &lane in Lane::ALL.iter().filter(|&&lane| forced.is_none_or(|forced| forced == lane)) {
+            let address = format!("{}?lane={lane}", shared.address);
+            let mut remote = match Domain::new()?.open(&address, Duration::from_secs(10)) {
+                Err(Error::NoLane { .. }) if forced.is_none() => continue,
+                opened => opened?,
+            };
+            self.read("fabric", remote.lane(), 8, |offset, bytes| {
+                Ok(remote.read_at(offset, bytes)?)
+            })?;
+            lanes.push(lane);
+        }
+        Ok(lanes)
     }
-    progress.finish_and_clear();
-    Ok(time)
+
+    fn volume(&self, lanes: &[Lane], data: &Path) -> Result<()> {
+        let arguments = ["serve", "--listen", "127.0.0.1:0", "--data"].map(OsStr::new);
+        let mut node = Child::start(arguments.into_iter().chain([data.as_os_str()]))?;
+        let address = node.next::<Serving>()?.address.parse::<Address>()?.with_name("disk")?;
+        Node::connect(&address.to_string(), &Options::new())?.create(
+            "disk",
+            self.len,
+            Medium::File,
+        )?;
+        let mut disk = Volume::open(&address.to_string(), &Options::new())?;
+        self.each_chunk(|offset, bytes| Ok(disk.write_at(offset, bytes)?))?;
+        disk.flush()?;
+        self.output.say(format_args!(
+            "Process {} is a node, and now has the file as a durable volume:\n    \
+             farlane serve --listen 127.0.0.1:7460\n    farlane cp {} far:///disk\n",
+            node.id(),
+            quoted(self.path.display())
+        ))?;
+
+        lanes.iter().try_for_each(|lane| {
+            let mut disk = Volume::open(&format!("{address}?lane={lane}"), &Options::new())?;
+            self.read("volume", disk.connection().lane, 4096, |offset, bytes| {
+                Ok(disk.read_at(offset, bytes)?)
+            })
+        })
+    }
+
+    /// Reads it all and compares it, times a `small` read, and reports.
+    fn read(
+        &self,
+        service: &'static str,
+        lane: Lane,
+        small: u64,
+        mut read_at: impl FnMut(u64, &mut [u8]) -> Result<()>,
+    ) -> Result<()> {
+        let (mut got, mut time) = (vec![1; CHUNK], Duration::ZERO);
+        self.each_chunk(|offset, expected| {
+            let (got, start) = (&mut got[..expected.len()], Instant::now());
+            read_at(offset, got)?;
+            time += start.elapsed();
+            ensure!(got == expected, "bytes after {offset} differ; is the file being changed?");
+            Ok(())
+        })
+        .with_context(|| format!("on the {lane} lane"))?;
+        let small = self.len.min(small) as usize;
+        let latency_us =
+            measure::latency(Duration::from_millis(200), || read_at(0, &mut got[..small]))?;
+
+        let name = if service == "volume" { "disk" } else { "data" };
+        let address = match lane {
+            Lane::Shm => format!("far:///{name}"),
+            lane => format!("far://127.0.0.1/{name}?lane={lane}"),
+        };
+        let (command, bandwidth) =
+            (format!("farlane cp {} copy", quoted(address)), bandwidth(self.len, time));
+        let text = format!(
+            "This process read it over {lane} at {bandwidth:.2} GB/s, and every byte matched. \
+             Reading {small} bytes takes {latency_us:.3} us.\n    {command}\n"
+        );
+        let step =
+            Step { service, lane: lane.name(), bytes: self.len, latency_us, bandwidth, command };
+        Ok(self.output.report(&step, text)?)
+    }
+
+    fn each_chunk(&self, mut visit: impl FnMut(u64, &[u8]) -> Result<()>) -> Result<()> {
+        let (mut chunk, progress) = (vec![0; CHUNK], self.output.progress(self.len));
+        for offset in (0..self.len).step_by(CHUNK) {
+            let chunk = &mut chunk[..CHUNK.min((self.len - offset) as usize)];
+            self.file.read_exact_at(chunk, offset).context("cannot read the file")?;
+            visit(offset, chunk)?;
+            progress.inc(chunk.len() as u64);
+        }
+        progress.finish_and_clear();
+        Ok(())
+    }
 }

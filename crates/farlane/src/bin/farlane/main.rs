@@ -4,12 +4,14 @@ mod bench;
 mod child;
 mod cp;
 mod demo;
-mod destination;
 mod doctor;
 mod flags;
 mod output;
+mod serve;
 mod share;
 mod stat;
+mod store;
+mod volume;
 
 use std::io::{self, IsTerminal};
 use std::process::ExitCode;
@@ -18,10 +20,13 @@ use std::sync::atomic::AtomicBool;
 
 use clap::{Parser, Subcommand};
 use output::Output;
-use signal_hook::consts::{SIGINT, SIGTERM};
-use tracing::Level;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use signal_hook::consts::{SIGINT, SIGTERM, SIGXFSZ};
+use signal_hook::iterator::Signals;
+use tracing_subscriber::filter::{LevelFilter, Targets};
+use tracing_subscriber::prelude::*;
 
-/// A zero-copy data plane: share memory and files between processes and hosts.
+/// A zero-copy data plane: share memory, files and disks between processes and hosts.
 #[derive(Parser)]
 #[command(name = "farlane", version, after_help = "To see it work, run: farlane demo")]
 struct Flags {
@@ -37,11 +42,15 @@ struct Flags {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Take a file between two processes on each lane, and verify it
+    /// Take a file between processes through each service, and verify it
     Demo(demo::Flags),
+    /// Run a node, which keeps volumes, until interrupted
+    Serve(serve::Flags),
+    /// Create, list, resize and remove a node's volumes
+    Volume(Box<volume::Flags>),
     /// Publish a file as a read-only region, until interrupted
     Share(share::Flags),
-    /// Copy a published region to a file, or a file into a region
+    /// Copy between files, volumes and published regions
     Cp(cp::Flags),
     /// Measure latency, rate and bandwidth
     #[command(subcommand)]
@@ -50,6 +59,8 @@ enum Command {
     Doctor(Box<doctor::Flags>),
     /// Show the counters of a process's connections
     Stat(stat::Flags),
+    /// A target, a bridge and an initiator that take DOCA's flags; see `farlane store -h`
+    Store,
 }
 
 /// A mistake in the command line that parsing could not see.
@@ -75,6 +86,43 @@ fn stop_flag() -> io::Result<Arc<AtomicBool>> {
     Ok(stop)
 }
 
+/// Gives a call that sleeps until SIGINT or SIGTERM has come. A second signal ends the process.
+fn stop_signal() -> io::Result<impl FnOnce()> {
+    let (_, mut signals) = (stop_flag()?, Signals::new([SIGINT, SIGTERM])?);
+    Ok(move || _ = signals.forever().next())
+}
+
+/// Readies a process that serves others for long.
+fn become_a_server() -> io::Result<()> {
+    raise_descriptor_limit();
+    // A file that may grow no further then fails one request.
+    signal_hook::flag::register(SIGXFSZ, Arc::default())?;
+    // A server that has lost a thread would keep its clients waiting, where they could reconnect.
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        report(panic);
+        std::process::abort();
+    }));
+    Ok(())
+}
+
+/// A thousand connections need more than the usual soft limit.
+fn raise_descriptor_limit() {
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+}
+
+/// Logs to standard error. The fabric has a level of its own.
+fn start_logging(level: LevelFilter, fabric: LevelFilter) {
+    let lines = tracing_subscriber::fmt::layer()
+        .with_writer(io::stderr)
+        .with_target(false)
+        .with_ansi(false)
+        .log_internal_errors(false);
+    let levels = Targets::new().with_default(level).with_target("farlane_fabric", fabric);
+    tracing_subscriber::registry().with(lines).with(levels).init();
+}
+
 /// Settings that libfabric takes only from the environment, which a library cannot safely change.
 /// An endpoint here has one peer, and a cached registration cannot be revoked.
 const LIBFABRIC: [(&str, &str); 3] =
@@ -86,22 +134,9 @@ fn main() -> ExitCode {
         // SAFETY: there is no other thread yet.
         unsafe { std::env::set_var(name, value) };
     }
-    let Flags { command, json, verbose } = Flags::parse();
-    tracing_subscriber::fmt()
-        .with_max_level(if verbose { Level::DEBUG } else { Level::WARN })
-        .with_writer(io::stderr)
-        .with_target(false)
-        .with_ansi(false)
-        .init();
-    let output = Output { json, interactive: io::stderr().is_terminal() };
-    let result = match command {
-        Command::Demo(flags) => demo::run(flags, output),
-        Command::Share(flags) => share::run(flags, output),
-        Command::Cp(flags) => cp::run(flags, output),
-        Command::Bench(suite) => bench::run(*suite, output),
-        Command::Doctor(flags) => doctor::run(*flags, output),
-        Command::Stat(flags) => stat::run(flags, output),
-    };
+    // DOCA gives `--json` and `-v` other meanings, so these commands have a parser of their own.
+    let is_store = std::env::args_os().nth(1).is_some_and(|word| word == "store");
+    let result = if is_store { store::run() } else { run(Flags::parse()) };
     let Err(error) = result else { return ExitCode::SUCCESS };
     // A reader such as `head` has seen all that it wants.
     if error
@@ -111,4 +146,21 @@ fn main() -> ExitCode {
         eprintln!("farlane: {error:#}");
     }
     ExitCode::from(if error.is::<Misuse>() { 2 } else { 1 })
+}
+
+fn run(Flags { command, json, verbose }: Flags) -> anyhow::Result<()> {
+    let level = if verbose { LevelFilter::DEBUG } else { LevelFilter::WARN };
+    start_logging(level, level);
+    let output = Output { json, interactive: io::stderr().is_terminal() };
+    match command {
+        Command::Demo(flags) => demo::run(flags, output),
+        Command::Serve(flags) => serve::run(flags, output),
+        Command::Volume(flags) => volume::run(*flags, output),
+        Command::Share(flags) => share::run(flags, output),
+        Command::Cp(flags) => cp::run(flags, output),
+        Command::Bench(suite) => bench::run(*suite, output),
+        Command::Doctor(flags) => doctor::run(*flags, output),
+        Command::Stat(flags) => stat::run(flags, output),
+        Command::Store => Err(Misuse("put store before every flag".into()).into()),
+    }
 }

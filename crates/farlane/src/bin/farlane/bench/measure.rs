@@ -51,10 +51,23 @@ pub fn processor_time() -> Duration {
 
 /// The memory of this process in KiB, with shared pages divided among their users.
 pub fn memory() -> Result<f64> {
-    let rollup = std::fs::read_to_string("/proc/self/smaps_rollup")?;
-    let line = rollup
-        .lines()
-        .find_map(|line| line.strip_prefix("Pss:"))
-        .context("the kernel reports no Pss")?;
+    kibibytes("self", "Pss:")
+}
+
+/// The processor time of another process.
+pub fn processor_time_of(pid: u32) -> Result<Duration> {
+    let clock = nix::time::clock_getcpuclockid(nix::unistd::Pid::from_raw(pid as i32))?;
+    Ok(clock.now()?.into())
+}
+
+/// The memory of another process in KiB, with shared pages counted whole.
+pub fn resident_memory_of(pid: u32) -> Result<f64> {
+    kibibytes(pid, "Rss:")
+}
+
+fn kibibytes(process: impl std::fmt::Display, field: &str) -> Result<f64> {
+    let rollup = std::fs::read_to_string(format!("/proc/{process}/smaps_rollup"))?;
+    let line = rollup.lines().find_map(|line| line.strip_prefix(field));
+    let line = line.with_context(|| format!("the kernel reports no {field}"))?;
     Ok(line.trim_end_matches("kB").trim().parse()?)
 }

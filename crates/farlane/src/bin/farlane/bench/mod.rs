@@ -2,6 +2,7 @@
 
 mod fabric;
 pub mod measure;
+mod volume;
 
 use std::time::Duration;
 
@@ -15,11 +16,14 @@ use crate::output::Output;
 pub enum Suite {
     /// Messages and one-sided operations, on each lane
     Fabric(fabric::Flags),
+    /// Random blocks of 4 KiB, in memory and on disk
+    Volume(volume::Flags),
 }
 
 pub fn run(suite: Suite, output: Output) -> Result<()> {
     match suite {
         Suite::Fabric(flags) => fabric::run(flags, output),
+        Suite::Volume(flags) => volume::run(flags, output),
     }
 }
 
@@ -37,6 +41,10 @@ struct Plan {
 impl Plan {
     fn wants(&self, name: &str) -> bool {
         self.only.is_empty() || self.only.iter().any(|part| name.contains(part))
+    }
+
+    fn matches_nothing() -> crate::Misuse {
+        crate::Misuse("no figure's name contains that; run without --only to see them".into())
     }
 }
 
@@ -66,7 +74,7 @@ fn two_cpus() -> Result<[usize; 2]> {
 }
 
 /// Keeps this thread, and the threads and processes that it starts, on these processors.
-fn pin(cpus: &[usize]) -> Result<()> {
+pub fn pin(cpus: &[usize]) -> Result<()> {
     let mut set = CpuSet::new();
     for &cpu in cpus {
         anyhow::ensure!(cpu < CpuSet::MAX_CPU, "there is no processor {cpu}");

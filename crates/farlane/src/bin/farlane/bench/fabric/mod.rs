@@ -76,7 +76,7 @@ pub fn run(flags: Flags, output: Output) -> Result<()> {
     if let Some(role) = flags.crowd {
         return crowd::play(role, flags.address, plan.time, output);
     }
-    raise_descriptor_limit();
+    crate::raise_descriptor_limit();
     if let Some(address) = &flags.serve {
         pin(&[flags.cpu.unwrap_or(cpus[1])])?;
         return follower::serve(address, output);
@@ -119,10 +119,7 @@ pub fn run(flags: Flags, output: Output) -> Result<()> {
         crowd::measure(plan.time)?.report(output)?;
         measured += 1;
     }
-    ensure!(
-        measured > 0,
-        crate::Misuse("no figure's name contains that; run without --only to see them".into())
-    );
+    ensure!(measured > 0, Plan::matches_nothing());
     Ok(())
 }
 
@@ -158,11 +155,4 @@ fn measure(leader: &mut Leader, plan: &Plan, output: Output) -> Result<usize> {
         }
     }
     Ok(count)
-}
-
-/// A thousand connections need more than the usual soft limit.
-fn raise_descriptor_limit() {
-    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-    let maximum = getrlimit(Resource::Nofile).maximum;
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
 }

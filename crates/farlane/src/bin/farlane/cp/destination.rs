@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::io;
 use std::os::fd::{AsFd, AsRawFd};
-use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
+use std::os::unix::fs::{FileTypeExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{AtFlags, CWD, linkat};
@@ -47,23 +47,35 @@ impl Destination {
             Err(error) => return Err(error),
         };
         let directory = directory_of(&path);
-        let (file, partial) =
-            match File::options().write(true).custom_flags(libc::O_TMPFILE).open(directory) {
-                Ok(file) => (file, None),
-                Err(error) if error.raw_os_error() == Some(libc::EOPNOTSUPP) => {
-                    let (file, partial) = partial_names().tempfile_in(directory)?.into_parts();
-                    (file, Some(partial))
-                }
-                Err(error) => return Err(error),
-            };
+        let (file, partial) = match File::options()
+            .read(true)
+            .write(true)
+            .custom_flags(libc::O_TMPFILE)
+            .open(directory)
+        {
+            Ok(file) => (file, None),
+            Err(error) if error.raw_os_error() == Some(libc::EOPNOTSUPP) => {
+                let (file, partial) = partial_names().tempfile_in(directory)?.into_parts();
+                (file, Some(partial))
+            }
+            Err(error) => return Err(error),
+        };
         permissions.map_or(Ok(()), |permissions| file.set_permissions(permissions))?;
         Ok(Self { file, path: Some(path), partial })
+    }
+
+    /// Whether it is a new file, and not a pipe or a device.
+    pub fn is_fresh(&self) -> bool {
+        self.path.is_some()
     }
 
     /// Makes the bytes durable and only then gives them the name, so that not even a power cut
     /// leaves a part under it.
     pub fn finish(self) -> io::Result<()> {
-        let Some(path) = self.path else { return Ok(()) };
+        let Some(path) = self.path else {
+            let is_device = self.file.metadata()?.file_type().is_block_device();
+            return if is_device { self.file.sync_data() } else { Ok(()) };
+        };
         self.file.sync_data()?;
         let nameless = format!("/proc/self/fd/{}", self.file.as_raw_fd());
         let link = |name: &Path| Ok(linkat(CWD, &nameless, CWD, name, AtFlags::SYMLINK_FOLLOW)?);

@@ -1,0 +1,131 @@
+//! `farlane volume`
+
+use std::time::Duration;
+
+use anyhow::Result;
+use farlane::Address;
+use farlane::store::{Medium, Node, Options, VolumeInfo};
+
+use crate::flags;
+use crate::output::{Output, quoted, size};
+
+#[derive(clap::Args)]
+pub struct Flags {
+    #[command(subcommand)]
+    action: Action,
+    /// The node, as HOST[:PORT] or a far:// address [default: this host's]
+    #[arg(long, global = true, env = "FARLANE_NODE", value_name = "ADDRESS", value_parser = flags::node)]
+    node: Option<Address>,
+    /// How long to wait for the node to appear
+    #[arg(long, global = true, default_value = "2s", value_parser = flags::time)]
+    timeout: Duration,
+}
+
+#[derive(clap::Subcommand)]
+enum Action {
+    /// Make a volume of zeros, which takes space as it is written
+    Create {
+        /// Its name, or its far:// address
+        name: String,
+        /// Such as 512M or 1.5TiB
+        #[arg(long, value_parser = flags::size)]
+        size: u64,
+        /// Keep it in the node's memory, where it ends with the node
+        #[arg(long)]
+        memory: bool,
+    },
+    /// Show the volumes
+    List {
+        /// The node, in place of --node
+        #[arg(value_parser = flags::node)]
+        address: Option<Address>,
+    },
+    /// Give a volume another size
+    Resize {
+        /// Its name, or its far:// address
+        name: String,
+        /// Such as 512M or 1.5TiB
+        #[arg(long, value_parser = flags::size)]
+        size: u64,
+        /// Allow it to shrink, which loses what is cut off
+        #[arg(short, long)]
+        force: bool,
+    },
+    /// Delete a volume and its data
+    Remove {
+        /// Its name, or its far:// address
+        name: String,
+    },
+}
+
+pub fn run(Flags { action, node, timeout }: Flags, output: Output) -> Result<()> {
+    let node = node.unwrap_or_default();
+    let connect =
+        |address: &Address| Node::connect(&address.to_string(), &Options::new().timeout(timeout));
+    let locate = |name: &str| {
+        let address =
+            if name.starts_with("far:") { name.parse() } else { node.clone().with_name(name) };
+        let address: Address = address.map_err(|error| crate::Misuse(error.to_string()))?;
+        anyhow::Ok((connect(&address)?, address))
+    };
+    match action {
+        Action::Create { name, size: bytes, memory } => {
+            let (mut node, address) = locate(&name)?;
+            let volume = node.create(
+                address.name(),
+                bytes,
+                if memory { Medium::Memory } else { Medium::File },
+            )?;
+            output.report(
+                &volume,
+                format_args!("created {} ({}, {})", quoted(address), size(bytes), volume.medium),
+            )?;
+        }
+        Action::List { address } => {
+            let volumes = connect(address.as_ref().unwrap_or(&node))?.list()?;
+            if volumes.is_empty() {
+                output.say(
+                    "there are no volumes; make one with: farlane volume create NAME --size 1G",
+                )?;
+            }
+            show(&volumes, output)?;
+        }
+        Action::Resize { name, size: bytes, force } => {
+            let (mut node, address) = locate(&name)?;
+            let volume = node.resize(address.name(), bytes, force)?;
+            output.report(&volume, format_args!("{} now has {}", quoted(address), size(bytes)))?;
+        }
+        Action::Remove { name } => {
+            let (mut node, address) = locate(&name)?;
+            node.remove(address.name())?;
+            let removed = serde_json::json!({ "removed": address.name() });
+            output.report(&removed, format_args!("removed {}", quoted(address)))?;
+        }
+    }
+    Ok(())
+}
+
+/// Prints a table, or an object for each volume.
+pub fn show(volumes: &[VolumeInfo], output: Output) -> std::io::Result<()> {
+    let Some(width) = volumes.iter().map(|it| it.name.chars().count().max(4)).max() else {
+        return Ok(());
+    };
+    let row = |cells: [&str; 5]| {
+        let [name, size, medium, queues, notes] = cells;
+        format!("{name:width$}  {size:>10}  {medium:6}  {queues:>6}  {notes}").trim_end().to_owned()
+    };
+    output.say(row(["NAME", "SIZE", "MEDIUM", "QUEUES", ""]))?;
+    for volume in volumes {
+        let notes = match &volume.problem {
+            Some(problem) => problem.to_string(),
+            None => [(volume.read_only, "read-only "), (volume.direct, "direct")]
+                .into_iter()
+                .filter_map(|(is, note)| is.then_some(note))
+                .collect(),
+        };
+        let cells =
+            [size(volume.size).to_string(), volume.medium.to_string(), volume.queues.to_string()];
+        output.report(volume, row([&volume.name, &cells[0], &cells[1], &cells[2], &notes]))?;
+    }
+    Ok(())
+}

@@ -1,0 +1,144 @@
+//! Threads that each own a poller and some state, and are told things by message.
+
+use std::sync::mpsc;
+use std::thread::{self, JoinHandle};
+
+use farlane_fabric::{Events, Idle, Poller, Polls, Waker};
+use rustix::thread::{CpuSet, sched_setaffinity};
+use serde::Serialize;
+
+use crate::error::During;
+use crate::{ErrorKind, Result};
+
+/// How one polling thread has fared.
+#[derive(Clone, Copy, Debug, Serialize)]
+#[non_exhaustive]
+pub struct ThreadReport {
+    /// The processor that it kept to, if any.
+    pub cpu: Option<usize>,
+    /// How often it found work.
+    #[serde(flatten)]
+    pub polls: Polls,
+}
+
+/// Where a thread's orders are left.
+pub(crate) struct Mailbox<T> {
+    sender: mpsc::Sender<T>,
+    waker: Waker,
+}
+
+impl<T> Mailbox<T> {
+    /// An order for a thread that has ended is dropped.
+    pub fn post(&self, order: T) {
+        let _ = self.sender.send(order);
+        self.waker.wake();
+    }
+}
+
+impl<T> Clone for Mailbox<T> {
+    fn clone(&self) -> Self {
+        Self { sender: self.sender.clone(), waker: self.waker.clone() }
+    }
+}
+
+/// What a thread works from. Its poller yields `Woken` when there are orders.
+pub(crate) struct Desk<T> {
+    pub poller: Poller,
+    pub orders: mpsc::Receiver<T>,
+    pub mailbox: Mailbox<T>,
+}
+
+impl<T> Desk<T> {
+    pub fn new() -> Result<Self> {
+        let (poller, (sender, orders)) = (Poller::new()?, mpsc::channel());
+        Ok(Self { mailbox: Mailbox { sender, waker: poller.waker() }, poller, orders })
+    }
+
+    #[inline]
+    pub fn poll(&mut self, events: &mut Events, timeout: Option<std::time::Duration>) {
+        self.poller.poll(events, timeout).expect("a thread does not outlive a fork");
+    }
+}
+
+/// The polling threads of a data path.
+pub(crate) struct Crew<T> {
+    pub mailboxes: Vec<Mailbox<T>>,
+    threads: Vec<JoinHandle<Option<ThreadReport>>>,
+}
+
+impl<T: Send + 'static> Crew<T> {
+    /// Starts a thread on each of `cpus`; or with none, one that roams for every two processors,
+    /// up to four. If one fails to start, the others are given the `last` order.
+    pub fn start(
+        cpus: &[usize],
+        idle: Idle,
+        work: impl FnOnce(Desk<T>) -> Polls + Clone + Send + 'static,
+        last: fn() -> T,
+    ) -> Result<Self> {
+        let roaming = thread::available_parallelism().map_or(1, |count| count.get() / 2);
+        let places = match cpus {
+            [] => vec![None; roaming.clamp(1, 4)],
+            cpus => cpus.iter().copied().map(Some).collect(),
+        };
+        let mut crew = Self { mailboxes: Vec::new(), threads: Vec::new() };
+        for cpu in places {
+            if let Err(error) = crew.add(cpu, idle, work.clone()) {
+                crew.mailboxes.iter().for_each(|mailbox| mailbox.post(last()));
+                return Err(error);
+            }
+        }
+        Ok(crew)
+    }
+
+    fn add(
+        &mut self,
+        cpu: Option<usize>,
+        idle: Idle,
+        work: impl FnOnce(Desk<T>) -> Polls + Send + 'static,
+    ) -> Result<()> {
+        let (tell, hear) = mpsc::channel();
+        self.threads.push(spawn("farlane-io", move || {
+            // The poller comes second, so that its own thread keeps to the same processor.
+            let desk = cpu.map_or(Ok(()), pin).and_then(|()| Desk::new());
+            let _ = tell.send(desk.as_ref().map(|desk| desk.mailbox.clone()).map_err(Clone::clone));
+            let mut desk = desk.ok()?;
+            desk.poller.set_idle(idle);
+            Some(ThreadReport { cpu, polls: work(desk) })
+        })?);
+        self.mailboxes.push(hear.recv().expect("the thread answers")?);
+        Ok(())
+    }
+
+    /// Waits for the threads to end.
+    pub fn join(self) -> Vec<ThreadReport> {
+        self.threads.into_iter().filter_map(join).collect()
+    }
+}
+
+pub(crate) fn spawn<R: Send + 'static>(
+    name: &str,
+    work: impl FnOnce() -> R + Send + 'static,
+) -> Result<JoinHandle<R>> {
+    thread::Builder::new().name(name.into()).spawn(work).during("start a thread")
+}
+
+pub(crate) fn join<R>(thread: JoinHandle<R>) -> R {
+    thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+}
+
+fn pin(cpu: usize) -> Result<()> {
+    let mut set = CpuSet::new();
+    if cpu < CpuSet::MAX_CPU {
+        set.set(cpu);
+    }
+    sched_setaffinity(None, &set).map_err(|_| {
+        ErrorKind::Invalid.because(format_args!(
+            "this process cannot run on processor {cpu}; `taskset -cp $$` lists those that it can"
+        ))
+    })
+}
+
+/// The first of the threads that have the least to do.
+pub(crate) fn least_busy(loads: &[usize]) -> usize {
+    (0..loads.len()).min_by_key(|&index| loads[index]).expect("a crew has a thread")
+}

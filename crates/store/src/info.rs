@@ -1,0 +1,73 @@
+//! What a target says about a volume.
+
+use std::fmt;
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+
+use crate::Error;
+use crate::error::printable;
+
+/// Where a volume's bytes are kept.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Medium {
+    /// The target's memory. The volume ends with the target, whatever was flushed.
+    Memory,
+    /// A sparse raw file.
+    File,
+    /// A block device.
+    Device,
+    /// One that a later version has added.
+    #[serde(other)]
+    Other,
+}
+
+impl fmt::Display for Medium {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.pad(match self {
+            Self::Memory => "memory",
+            Self::File => "file",
+            Self::Device => "device",
+            Self::Other => "other",
+        })
+    }
+}
+
+/// A volume, as it was when the target was asked.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct VolumeInfo {
+    /// Its name, which is empty for a [draft](crate::Queue::draft).
+    #[serde(deserialize_with = "printable")]
+    pub name: String,
+    /// 32 hex digits that no other volume has, and that it keeps for life.
+    #[serde(deserialize_with = "printable")]
+    pub id: String,
+    /// Its length in bytes, which need not be one of whole sectors.
+    pub size: u64,
+    /// Where it is kept.
+    pub medium: Medium,
+    /// Whether requests to change it are refused.
+    pub read_only: bool,
+    /// Whether its I/O goes around the target's page cache.
+    pub direct: bool,
+    /// Whether it is a file or a device that the target was given, and does not own. Such a
+    /// volume cannot be removed or replaced.
+    pub given: bool,
+    /// How many queues have it open.
+    pub queues: usize,
+    /// Why it cannot be opened or flushed, if so.
+    pub problem: Option<Error>,
+}
+
+/// Which parts of a range hold data. All else in it is holes, which read as zeros.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Map {
+    /// Whole sectors, in order and apart. They may hold zeros too.
+    pub data: Vec<Range<u64>>,
+    /// How far the map goes. If that is short of the range, ask again from there.
+    pub end: u64,
+}

@@ -1,0 +1,241 @@
+//! A target's volumes by name. Lookups never block; changes do, and come one at a time.
+
+use std::collections::BTreeMap;
+use std::fs::{File, Metadata};
+use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt};
+use std::sync::{Arc, Mutex};
+use std::time::UNIX_EPOCH;
+
+use farlane_fabric::Address;
+
+use super::directory::{Directory, new_id};
+use super::memory::Budget;
+use super::{Cache, FileStore, MemoryStore, Store, Volume};
+use crate::error::During;
+use crate::limits::{MAX_SIZE, MAX_VOLUMES};
+use crate::wire::control::Draft;
+use crate::{Error, ErrorKind, Medium, Result, ServedFile, TargetOptions, VolumeInfo, lock};
+
+/// A volume that cannot be opened keeps its name, so that nothing overwrites it by accident.
+type Entry = Result<Arc<Volume>>;
+
+pub(crate) struct Catalog {
+    volumes: Mutex<BTreeMap<String, Entry>>,
+    directory: Option<Directory>,
+    cache: Cache,
+    budget: Arc<Budget>,
+}
+
+impl Catalog {
+    pub fn open(options: &TargetOptions) -> Result<Self> {
+        let limit = options.memory_limit.unwrap_or_else(super::default_limit);
+        let catalog = Self {
+            volumes: Mutex::default(),
+            directory: options.data.as_deref().map(Directory::open).transpose()?,
+            cache: options.cache,
+            budget: Arc::new(Budget { limit, used: 0.into() }),
+        };
+        if let Some(directory) = &catalog.directory {
+            for name in directory.scan()? {
+                let entry = check_name(&name).and_then(|()| catalog.load(directory, &name));
+                if let Err(error) = &entry {
+                    tracing::warn!("the volume {name:?} is not served: {error}");
+                }
+                lock(&catalog.volumes).insert(name, entry);
+            }
+        }
+        options.files.iter().try_for_each(|file| catalog.add_given(file))?;
+        for &(ref name, size) in &options.memory_volumes {
+            catalog.create(name, Draft { size, medium: Medium::Memory })?;
+        }
+        Ok(catalog)
+    }
+
+    fn load(&self, directory: &Directory, name: &str) -> Entry {
+        let (file, path) = directory.open_raw(name)?;
+        let store = FileStore::new(file, &path, true, self.cache)?;
+        Ok(Arc::new(Volume::new(name, directory.identity(name)?, Store::File(store))))
+    }
+
+    fn add_given(&self, ServedFile { path, name, writable }: &ServedFile) -> Result<()> {
+        self.check_vacant(name).map_err(|error| {
+            error.kind().because(format_args!("cannot serve {path:?} under its name: {error}"))
+        })?;
+        // `O_EXCL` refuses a device that is mounted, and does nothing to a file.
+        let flags = libc::O_NONBLOCK | if *writable { libc::O_EXCL } else { 0 };
+        let file = File::options().read(true).write(*writable).custom_flags(flags).open(path);
+        let file = file.during(format_args!("open {path:?}"))?;
+        let id = id_of(&file.metadata().during(format_args!("examine {path:?}"))?);
+        let store = Store::File(FileStore::new(file, path, *writable, self.cache)?);
+        let volume = Volume { read_only: !writable, given: true, ..Volume::new(name, id, store) };
+        lock(&self.volumes).insert(name.clone(), Ok(Arc::new(volume)));
+        Ok(())
+    }
+
+    pub fn find(&self, name: &str) -> Entry {
+        check_name(name)?;
+        lock(&self.volumes).get(name).cloned().unwrap_or_else(|| Err(not_found(name)))
+    }
+
+    pub fn all(&self) -> Vec<Arc<Volume>> {
+        lock(&self.volumes).values().flatten().cloned().collect()
+    }
+
+    pub fn list(&self) -> Vec<VolumeInfo> {
+        let describe = |(name, entry): (&String, &Entry)| match entry {
+            Ok(volume) => volume.info(),
+            Err(error) => VolumeInfo {
+                name: name.clone(),
+                id: String::new(),
+                size: 0,
+                medium: Medium::File,
+                read_only: true,
+                direct: false,
+                given: false,
+                queues: 0,
+                problem: Some(error.clone()),
+            },
+        };
+        lock(&self.volumes).iter().map(describe).collect()
+    }
+
+    fn check_vacant(&self, name: &str) -> Result<()> {
+        check_name(name)?;
+        let is_on_disk = self.directory.as_ref().is_some_and(|directory| directory.has(name));
+        let volumes = lock(&self.volumes);
+        if volumes.contains_key(name) || is_on_disk {
+            Err(ErrorKind::Exists.because(format_args!(
+                "there is a volume {name:?} already; choose another name, or remove that one"
+            )))
+        } else if volumes.len() >= MAX_VOLUMES {
+            Err(ErrorKind::TooLarge.because(format_args!(
+                "there are {MAX_VOLUMES} volumes, which is the limit; remove some"
+            )))
+        } else {
+            Ok(())
+        }
+    }
+
+    fn directory(&self) -> Result<&Directory> {
+        self.directory.as_ref().ok_or_else(|| {
+            ErrorKind::Invalid.because("the target has no data directory; ask for a memory volume")
+        })
+    }
+
+    /// A volume of zeros that has no name, and ends with its last user unless it gets one.
+    pub fn draft(&self, Draft { size, medium }: Draft) -> Result<Arc<Volume>> {
+        check_size(size)?;
+        let (store, draft) = match medium {
+            Medium::Memory => (Store::Memory(MemoryStore::new(size, self.budget.clone())?), None),
+            Medium::File => {
+                let (file, draft) = self.directory()?.draft()?;
+                file.set_len(size).during(format_args!("make a file of {size} bytes"))?;
+                (Store::File(FileStore::new(file, &draft.0, true, self.cache)?), Some(draft))
+            }
+            _ => return Err(ErrorKind::Invalid.because("a new volume is in a file or in memory")),
+        };
+        let volume = Volume::new("", new_id(), store);
+        lock(&volume.state).draft = draft;
+        Ok(Arc::new(volume))
+    }
+
+    pub fn create(&self, name: &str, draft: Draft) -> Result<VolumeInfo> {
+        self.check_vacant(name)?;
+        self.publish(&self.draft(draft)?, name, false)
+    }
+
+    /// Makes a draft durable and gives it a name, all at once or not at all.
+    pub fn publish(&self, volume: &Arc<Volume>, name: &str, replace: bool) -> Result<VolumeInfo> {
+        if !lock(&volume.state).name.is_empty() {
+            return Err(ErrorKind::Invalid.because("the volume has a name already"));
+        }
+        let old = if replace { self.owned(name)? } else { None };
+        let claim = match &old {
+            None => self.check_vacant(name).map(|()| None)?,
+            Some(old) => old.as_ref().ok().map(|old| old.claim(0)).transpose()?,
+        };
+        volume.flush()?;
+        let draft = lock(&volume.state).draft.take();
+        let placed = match (&draft, &self.directory) {
+            (Some(draft), Some(directory)) => directory.publish(draft, name, volume.id),
+            (None, Some(directory)) if directory.has(name) => directory.remove(name),
+            _ => Ok(()),
+        };
+        if placed.is_err() && draft.as_ref().is_none_or(|draft| draft.0.exists()) {
+            lock(&volume.state).draft = draft;
+            return placed.map(|()| volume.info());
+        }
+        // Once renamed it is the volume, even if the directory could not be flushed.
+        lock(&volume.state).name = name.into();
+        lock(&self.volumes).insert(name.into(), Ok(volume.clone()));
+        claim.into_iter().for_each(super::Claim::keep);
+        placed.map(|()| volume.info())
+    }
+
+    pub fn resize(&self, name: &str, size: u64, shrink: bool) -> Result<VolumeInfo> {
+        let volume = self.find(name)?;
+        if size < volume.size() && !shrink {
+            return Err(ErrorKind::Invalid.because(format_args!(
+                "the volume {name:?} has {} bytes, and would lose those after {size}; if that is \
+                 meant, say so with --force",
+                volume.size()
+            )));
+        }
+        volume.resize(size, 0).map(|()| volume.info())
+    }
+
+    pub fn remove(&self, name: &str) -> Result<()> {
+        let entry = self.owned(name)?.ok_or_else(|| not_found(name))?;
+        let claim = entry.as_ref().ok().map(|volume| volume.claim(0)).transpose()?;
+        if !entry.as_ref().is_ok_and(|volume| volume.file().is_none()) {
+            self.directory()?.remove(name)?;
+        }
+        lock(&self.volumes).remove(name);
+        claim.into_iter().for_each(super::Claim::keep);
+        Ok(())
+    }
+
+    /// The entry of this name, unless it is not the target's to delete.
+    fn owned(&self, name: &str) -> Result<Option<Entry>> {
+        match lock(&self.volumes).get(name).cloned() {
+            Some(Ok(volume)) if volume.given => Err(ErrorKind::Invalid.because(format_args!(
+                "{name:?} is a file that the node was given, and is not its to delete; start the \
+                 node without it"
+            ))),
+            entry => Ok(entry),
+        }
+    }
+}
+
+fn not_found(name: &str) -> Error {
+    ErrorKind::NotFound
+        .because(format_args!("there is no volume {name:?}; `farlane volume list` shows them all"))
+}
+
+/// A name becomes part of a file's, and must not be taken for a draft or for a directory above.
+fn check_name(name: &str) -> Result<()> {
+    Address::local(name)?;
+    if name.is_empty() || name.starts_with('.') {
+        return Err(ErrorKind::Invalid.because(format_args!(
+            "a volume's name cannot be empty or start with a dot, as {name:?} does"
+        )));
+    }
+    Ok(())
+}
+
+pub(super) fn check_size(size: u64) -> Result<()> {
+    if size > MAX_SIZE {
+        return Err(ErrorKind::TooLarge
+            .because(format_args!("{size} bytes are over a volume's limit of {MAX_SIZE}")));
+    }
+    Ok(())
+}
+
+/// An identity for a file that has nothing beside it: the same for as long as the file is.
+fn id_of(file: &Metadata) -> u128 {
+    if file.file_type().is_block_device() {
+        return u128::from(u64::MAX) << 64 | u128::from(file.rdev());
+    }
+    let born = file.created().ok().and_then(|time| time.duration_since(UNIX_EPOCH).ok());
+    u128::from(file.ino()) << 64 | u128::from(born.unwrap_or_default().as_nanos() as u64)
+}

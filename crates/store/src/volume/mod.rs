@@ -1,0 +1,277 @@
+//! Volumes, as a target keeps them.
+//!
+//! A [`Job`] is tried [at once](Volume::try_now) on the polling thread, if it cannot block.
+//! Otherwise it goes to io_uring, or to the volume's own [threads](Volume::run_later).
+
+mod catalog;
+mod directory;
+mod file;
+mod flush;
+mod memory;
+mod threads;
+
+use std::ops::{Deref, Range};
+use std::os::fd::RawFd;
+use std::sync::{Arc, Mutex};
+
+pub(crate) use catalog::Catalog;
+use directory::DraftFile;
+pub use file::Cache;
+use file::FileStore;
+use memory::MemoryStore;
+pub(crate) use memory::default_limit;
+pub(crate) use threads::Threads;
+
+use crate::limits::{DISK_THREADS, MAX_EXTENTS, SECTOR};
+use crate::wire::io::{Operation, Outcome, Request};
+use crate::{ErrorKind, Map, Medium, Result, VolumeInfo, lock};
+
+/// A checked request, and where its bytes are in this process.
+#[derive(Clone, Copy)]
+pub(crate) struct Job {
+    pub request: Request,
+    /// Of no meaning unless it reads or writes. An initiator may be changing the bytes.
+    pub bytes: *mut u8,
+}
+
+// SAFETY: it is only an address; every use of it is `unsafe`.
+unsafe impl Send for Job {}
+
+impl Job {
+    #[inline]
+    fn range(&self) -> Range<u64> {
+        self.request.offset..self.request.offset + self.request.len
+    }
+}
+
+enum Store {
+    Memory(MemoryStore),
+    File(FileStore),
+}
+
+pub(crate) struct Volume {
+    id: u128,
+    /// Made anew each time that the volume is opened, after which unflushed writes may be gone.
+    pub incarnation: u64,
+    pub read_only: bool,
+    given: bool,
+    store: Store,
+    threads: Threads,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    /// Empty until a draft is published.
+    name: String,
+    /// Removes a draft's file, unless it is published first.
+    draft: Option<DraftFile>,
+    queues: usize,
+    /// It is being shrunk, replaced or removed, so no queue may open it.
+    claimed: bool,
+}
+
+impl Volume {
+    fn new(name: &str, id: u128, store: Store) -> Self {
+        Self {
+            id,
+            incarnation: crate::random(),
+            read_only: false,
+            given: false,
+            store,
+            threads: Threads::new(DISK_THREADS),
+            state: Mutex::new(State { name: name.into(), ..State::default() }),
+        }
+    }
+
+    #[inline]
+    pub fn size(&self) -> u64 {
+        match &self.store {
+            Store::Memory(memory) => memory.size(),
+            Store::File(file) => file.size(),
+        }
+    }
+
+    #[inline]
+    fn file(&self) -> Option<&FileStore> {
+        if let Store::File(file) = &self.store { Some(file) } else { None }
+    }
+
+    pub fn info(&self) -> VolumeInfo {
+        let state = lock(&self.state);
+        VolumeInfo {
+            name: state.name.clone(),
+            id: format!("{:032x}", self.id),
+            size: self.size(),
+            medium: self.file().map_or(Medium::Memory, FileStore::medium),
+            read_only: self.read_only,
+            direct: self.file().is_some_and(FileStore::is_direct),
+            given: self.given,
+            queues: state.queues,
+            problem: self.file().and_then(|file| file.flushes.failure()),
+        }
+    }
+
+    /// Whether a job's bytes may be at this address. Direct I/O needs them aligned.
+    #[inline]
+    pub fn takes(&self, bytes: *const u8) -> bool {
+        bytes.addr().is_multiple_of(SECTOR as usize) || self.file().is_none_or(|it| !it.is_direct())
+    }
+
+    /// Starts to fetch what a request will touch, so that it need not wait for memory.
+    #[inline]
+    pub fn prefetch(&self, (offset, len): (u64, u64)) {
+        if let Store::Memory(memory) = &self.store {
+            memory.prefetch(offset, len as usize);
+        }
+    }
+
+    /// Does a job if that cannot block.
+    ///
+    /// # Safety
+    /// The job's bytes are mapped, and for a read may be overwritten.
+    #[inline]
+    pub unsafe fn try_now(&self, job: Job) -> Option<Outcome> {
+        // SAFETY: the caller vouches for the bytes.
+        unsafe {
+            match &self.store {
+                Store::Memory(memory) => memory.is_quick(&job).then(|| Ok(memory.run(job))),
+                Store::File(file) => file.try_now(job),
+            }
+        }
+    }
+
+    /// The file on which io_uring can do the whole of a job, if there is one.
+    pub fn descriptor_for(&self, job: &Job) -> Option<RawFd> {
+        let Request { operation, through, .. } = job.request;
+        self.file().filter(|_| operation.moves_data() && !through).map(FileStore::descriptor)
+    }
+
+    /// Does any job on another thread, and then calls `done` there.
+    ///
+    /// # Safety
+    /// As for [`try_now`](Self::try_now), until `done` is called.
+    pub unsafe fn run_later(
+        self: &Arc<Self>,
+        job: Job,
+        done: impl FnOnce(Outcome) + Send + 'static,
+    ) {
+        let volume = self.clone();
+        // SAFETY: the caller vouches for the bytes.
+        self.threads.run(move || unsafe {
+            match &volume.store {
+                Store::Memory(memory) => done(Ok(memory.run(job))),
+                Store::File(file) => match file.run(job) {
+                    Ok(_) if needs_flush(&job.request) && !volume.read_only => {
+                        file.flush(Box::new(|result| done(result.map(|()| None))));
+                    }
+                    outcome => done(outcome),
+                },
+            }
+        });
+    }
+
+    /// Blocks until every finished write is durable.
+    pub fn flush(&self) -> Result<()> {
+        self.file().filter(|_| !self.read_only).map_or(Ok(()), FileStore::flush_and_wait)
+    }
+
+    /// Whether what has been flushed will be there after a restart.
+    pub fn lasts(&self) -> bool {
+        self.file().is_some() && !lock(&self.state).name.is_empty()
+    }
+
+    /// Counts one more queue as having it open.
+    pub fn open(self: &Arc<Self>) -> Result<Opened> {
+        let mut state = lock(&self.state);
+        if state.claimed {
+            return Err(ErrorKind::Unreachable.because("the volume is being changed; try again"));
+        }
+        state.queues += 1;
+        Ok(Opened(self.clone()))
+    }
+
+    /// Keeps queues away, provided that it has none but the caller's `own`.
+    fn claim(&self, own: usize) -> Result<Claim<'_>> {
+        let mut state = lock(&self.state);
+        if state.queues > own {
+            return Err(ErrorKind::InUse.because(format_args!(
+                "the volume {:?} is open in {} queues; close them first",
+                state.name,
+                state.queues - own
+            )));
+        }
+        state.claimed = true;
+        Ok(Claim(self))
+    }
+
+    /// Blocks until it has the new size, durably. It cannot shrink under others than the caller's
+    /// `own` queues.
+    pub fn resize(&self, size: u64, own: usize) -> Result<()> {
+        if self.read_only {
+            return Err(crate::wire::io::read_only());
+        }
+        catalog::check_size(size)?;
+        let _claim = (size < self.size()).then(|| self.claim(own)).transpose()?;
+        match &self.store {
+            Store::Memory(memory) => memory.resize(size),
+            Store::File(file) => file.resize(size),
+        }?;
+        if self.lasts() { self.flush() } else { Ok(()) }
+    }
+}
+
+fn needs_flush(request: &Request) -> bool {
+    request.operation == Operation::Flush || (request.through && request.operation.changes())
+}
+
+/// A queue's hold on a volume.
+pub(crate) struct Opened(Arc<Volume>);
+
+impl Deref for Opened {
+    type Target = Arc<Volume>;
+
+    #[inline]
+    fn deref(&self) -> &Arc<Volume> {
+        &self.0
+    }
+}
+
+impl Drop for Opened {
+    fn drop(&mut self) {
+        lock(&self.0.state).queues -= 1;
+    }
+}
+
+struct Claim<'a>(&'a Volume);
+
+impl Claim<'_> {
+    /// Keeps away for good whoever found the volume just before it lost its name.
+    fn keep(self) {
+        std::mem::forget(self);
+    }
+}
+
+impl Drop for Claim<'_> {
+    fn drop(&mut self) {
+        lock(&self.0.state).claimed = false;
+    }
+}
+
+/// Maps a range, given the first data at or after any offset.
+fn map<E>(
+    range: Range<u64>,
+    mut data_from: impl FnMut(u64) -> Result<Option<Range<u64>>, E>,
+) -> Result<Map, E> {
+    let mut map = Map { data: Vec::new(), end: range.start };
+    while map.end < range.end && map.data.len() < MAX_EXTENTS {
+        let Some(found) = data_from(map.end)?.filter(|found| found.start < range.end) else {
+            map.end = range.end;
+            break;
+        };
+        let start = found.start / SECTOR * SECTOR;
+        map.end = found.end.max(start + 1).next_multiple_of(SECTOR).min(range.end);
+        map.data.push(start..map.end);
+    }
+    Ok(map)
+}
