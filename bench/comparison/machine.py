@@ -4,7 +4,8 @@ import json
 import os
 import subprocess
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 
@@ -21,6 +22,7 @@ class Machine:
     def __init__(self, farlane: Path, scratch: Path, quick: bool) -> None:
         self.quick = quick
         self.program = farlane
+        self.scratch = scratch
         self._limits = scratch / "limits"
         self._cpus = [str(cpu) for cpu in sorted(os.sched_getaffinity(0))[:2]]
         self._ports = count(20_000)
@@ -52,20 +54,31 @@ class Machine:
         lines = self.run([str(self._limits), test, *self._cpus]).splitlines()
         return {name: float(value) for name, value in map(str.split, lines)}
 
-    def pair(self, command: Sequence[str], port_flags: tuple[str, str], **variables: str) -> str:
-        """Runs a command as a server and then as its client, and gives the client's output."""
-        port = str(next(self._ports))
-        serve, connect = (
-            ["taskset", "-c", cpu, *command, flag, port]
-            for cpu, flag in zip(reversed(self._cpus), port_flags, strict=True)
-        )
-        environment = {**self._environment, **variables}
+    def port(self) -> str:
+        return str(next(self._ports))
+
+    def on_core(self, core: int, command: Sequence[str]) -> list[str]:
+        """Clients have core 0, and servers core 1."""
+        return ["taskset", "-c", self._cpus[core], *command]
+
+    @contextmanager
+    def serving(
+        self, command: Sequence[str], is_ready: Callable[[], object], **variables: str
+    ) -> Iterator[None]:
+        environment, serve = {**self._environment, **variables}, self.on_core(1, command)
         with subprocess.Popen(serve, env=environment, stdout=subprocess.DEVNULL) as server:
             try:
-                while not self.run(["ss", "-Hltn", f"sport = {port}"]):
+                while not is_ready():
                     if server.poll() is not None:
                         raise Failure(f"{' '.join(serve)} failed")
                     time.sleep(0.01)
-                return self.run([*connect, "127.0.0.1"], variables)
+                yield
             finally:
                 server.kill()
+
+    def pair(self, command: Sequence[str], port_flags: tuple[str, str], **variables: str) -> str:
+        """Runs a command as a server and then as its client, and gives the client's output."""
+        port = self.port()
+        serve, connect = ([*command, flag, port] for flag in port_flags)
+        with self.serving(serve, lambda: self.run(["ss", "-Hltn", f"sport = {port}"]), **variables):
+            return self.run(self.on_core(0, [*connect, "127.0.0.1"]), variables)

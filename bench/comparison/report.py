@@ -14,7 +14,7 @@ MARKS = ("<!-- bench/compare writes from here -->", "<!-- to here -->")
 
 def amount(value: float, unit: str) -> str:
     if unit == "op/s":
-        value, unit = value / 1e6, "M/s"
+        value, unit = (value / 1e6, "M/s") if value >= 1e5 else (value / 1e3, "k/s")
     return f"{number(value)} {unit.replace('us', 'µs')}"
 
 
@@ -62,7 +62,7 @@ def chart(results: Sequence[Result]) -> str:
         parts.append(f'<text x="{x}" y="{bottom + 16}" text-anchor="middle">{10**power}</text>')
     for index, (row, speed) in enumerate(bars):
         y, end = 48 + pitch * index, round(one + decade * math.log10(speed))
-        name = escape(f"{row.figure.partition('.')[2]} beside {row.label}")
+        name = escape(f"{row.figure} beside {row.label}")
         parts.append(f'<text x="{one - 60}" y="{y + 4}" text-anchor="end">{name}</text>')
         parts.append(f'<path d="M{one} {y}H{end}" stroke="#2b6cb0" stroke-width="14"/>')
         parts.append(f'<text x="{max(one, end) + 6}" y="{y + 4}">{number(speed)}</text>')

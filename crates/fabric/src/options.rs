@@ -86,7 +86,8 @@ impl Options {
     ///
     /// On shm, an import keeps its file open, so that the next peer can map it too. On tcp, even
     /// the smallest transfer goes straight between the socket and the region, at the cost of a
-    /// system call or two for each frame.
+    /// system call or two for each frame; and the answer to a small write waits to go with the
+    /// next message, until the poller finds the connection idle.
     pub fn relay(mut self, relay: bool) -> Self {
         self.relay = relay;
         self

@@ -199,7 +199,7 @@ fn mistakes_are_explained() {
         ("farlane cp data copy", 2, "far://"),
         ("farlane cp far:/data copy", 2, "write far:///NAME"),
         ("farlane cp 'far:///data?lane=udp' copy", 2, "shm, "),
-        ("farlane cp far:///other copy --timeout 10ms", 1, "is its listener running?"),
+        ("farlane cp far:///other copy --timeout 10ms", 1, "nothing is published as far:///other"),
         ("farlane cp far:///data missing/copy", 1, "cannot write missing/copy"),
         ("farlane cp data far:///data", 1, "lacks remote write"),
         ("farlane share missing", 1, "cannot open missing"),
@@ -220,7 +220,10 @@ fn the_demo_and_the_doctor_try_each_lane() {
     let (steps, findings) =
         (place.results("farlane demo --json data"), place.results("farlane doctor --json"));
     for lane in LANES {
-        assert!(steps.iter().any(|step| step["lane"] == lane && step["bytes"] == LEN));
+        for service in ["fabric", "volume"] {
+            let is_it = |step: &&Value| step["service"] == service && step["lane"] == lane;
+            assert_eq!(steps.iter().find(is_it).unwrap()["bytes"], LEN);
+        }
         assert!(
             findings.iter().any(|it| it["name"] == format!("{lane} lane") && it["works"] == true)
         );

@@ -2,6 +2,7 @@
 
 use std::sync::mpsc;
 use std::thread::{self, JoinHandle};
+use std::time::Duration;
 
 use farlane_fabric::{Events, Idle, Poller, Polls, Waker};
 use rustix::thread::{CpuSet, sched_setaffinity};
@@ -19,6 +20,33 @@ pub struct ThreadReport {
     /// How often it found work.
     #[serde(flatten)]
     pub polls: Polls,
+}
+
+/// How a poller waits, which depends on whether a disk is about to answer.
+///
+/// Waking a core adds a fifth to what a fast disk takes to flush, and a request passes through two
+/// pollers on its way back. So they spin for as long as such a disk would take.
+pub(crate) struct Waiting {
+    usual: Idle,
+    expects_disk: bool,
+}
+
+impl Waiting {
+    const DISK: Duration = Duration::from_micros(500);
+
+    pub fn new(poller: &mut Poller, usual: Idle) -> Self {
+        poller.set_idle(usual);
+        Self { usual, expects_disk: false }
+    }
+
+    #[inline]
+    pub fn update(&mut self, poller: &mut Poller, expects_disk: bool) {
+        if std::mem::replace(&mut self.expects_disk, expects_disk) != expects_disk
+            && self.usual == Idle::Adaptive
+        {
+            poller.set_idle(if expects_disk { Idle::Expect(Self::DISK) } else { Idle::Adaptive });
+        }
+    }
 }
 
 /// Where a thread's orders are left.
@@ -44,18 +72,24 @@ impl<T> Clone for Mailbox<T> {
 /// What a thread works from. Its poller yields `Woken` when there are orders.
 pub(crate) struct Desk<T> {
     pub poller: Poller,
+    pub waiting: Waiting,
     pub orders: mpsc::Receiver<T>,
     pub mailbox: Mailbox<T>,
 }
 
 impl<T> Desk<T> {
     pub fn new() -> Result<Self> {
-        let (poller, (sender, orders)) = (Poller::new()?, mpsc::channel());
-        Ok(Self { mailbox: Mailbox { sender, waker: poller.waker() }, poller, orders })
+        Self::idling(Idle::default())
+    }
+
+    fn idling(idle: Idle) -> Result<Self> {
+        let (mut poller, (sender, orders)) = (Poller::new()?, mpsc::channel());
+        let waiting = Waiting::new(&mut poller, idle);
+        Ok(Self { mailbox: Mailbox { sender, waker: poller.waker() }, poller, waiting, orders })
     }
 
     #[inline]
-    pub fn poll(&mut self, events: &mut Events, timeout: Option<std::time::Duration>) {
+    pub fn poll(&mut self, events: &mut Events, timeout: Option<Duration>) {
         self.poller.poll(events, timeout).expect("a thread does not outlive a fork");
     }
 }
@@ -99,11 +133,9 @@ impl<T: Send + 'static> Crew<T> {
         let (tell, hear) = mpsc::channel();
         self.threads.push(spawn("farlane-io", move || {
             // The poller comes second, so that its own thread keeps to the same processor.
-            let desk = cpu.map_or(Ok(()), pin).and_then(|()| Desk::new());
+            let desk = cpu.map_or(Ok(()), pin).and_then(|()| Desk::idling(idle));
             let _ = tell.send(desk.as_ref().map(|desk| desk.mailbox.clone()).map_err(Clone::clone));
-            let mut desk = desk.ok()?;
-            desk.poller.set_idle(idle);
-            Some(ThreadReport { cpu, polls: work(desk) })
+            Some(ThreadReport { cpu, polls: work(desk.ok()?) })
         })?);
         self.mailboxes.push(hear.recv().expect("the thread answers")?);
         Ok(())

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use farlane_fabric::{ConnectionId, Error, Poller};
+use farlane_fabric::{ConnectionId, Error, Poller, Result};
 use serde::Serialize;
 
 use crate::limits::MAX_REQUEST_MESSAGE;
@@ -35,29 +35,48 @@ impl Outlet {
 
     /// Sends a control message, after all that was added before.
     pub fn say(&mut self, poller: &mut Poller, to: ConnectionId, message: &impl Serialize) {
-        self.pass_on(poller, to, &control::encode(message));
+        self.seal();
+        self.open.extend(control::encode(message));
+        self.seal();
+        self.send(poller, to);
     }
 
-    /// Sends a whole message, after all that was added before.
+    /// Sends a whole message that is another's, and copies it only if it has to wait.
     #[inline]
-    pub fn pass_on(&mut self, poller: &mut Poller, to: ConnectionId, message: &[u8]) {
-        self.send(poller, to);
-        if self.held > 0 || !offer(poller, to, message) {
+    pub fn pass_on(
+        &mut self,
+        message: &[u8],
+        send: impl FnOnce(&[u8]) -> Result<()>,
+    ) -> Result<()> {
+        if self.held > 0 || !is_taken(send(message))? {
             self.open.extend_from_slice(message);
             self.seal();
         }
+        Ok(())
     }
 
-    /// Sends as much as there is credit for. Call it again when the connection is ready.
+    /// Sends as much as there is credit for. Call it again when the connection is ready. Whatever
+    /// else goes wrong ends the connection, which the poller then reports.
     #[inline]
     pub fn send(&mut self, poller: &mut Poller, to: ConnectionId) {
-        while let Some(sent) = self.sealed.pop_front_if(|message| offer(poller, to, message)) {
-            self.held -= sent.len() + OVERHEAD;
+        if self.send_with(|message| poller.send(to, message)).is_err() {
+            poller.abort(to);
         }
-        if !self.open.is_empty() && self.held == 0 && offer(poller, to, &self.open) {
+    }
+
+    #[inline]
+    pub fn send_with(&mut self, mut send: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
+        while let Some(message) = self.sealed.front()
+            && is_taken(send(message))?
+        {
+            self.held -= message.len() + OVERHEAD;
+            self.sealed.pop_front();
+        }
+        if !self.open.is_empty() && self.held == 0 && is_taken(send(&self.open))? {
             self.open.clear();
         }
         self.seal();
+        Ok(())
     }
 
     /// The memory of the whole messages that have not gone.
@@ -76,14 +95,11 @@ impl Outlet {
     }
 }
 
-/// False if the message must be offered again. Whatever else goes wrong ends the connection,
-/// which the poller then reports.
+/// False if the message must be offered again.
 #[inline]
-fn offer(poller: &mut Poller, to: ConnectionId, message: &[u8]) -> bool {
-    match poller.send(to, message) {
-        Ok(()) => {}
-        Err(Error::Full) => return false,
-        Err(_) => poller.abort(to),
+fn is_taken(sent: Result<()>) -> Result<bool> {
+    match sent {
+        Err(Error::Full) => Ok(false),
+        sent => sent.map(|()| true),
     }
-    true
 }

@@ -218,7 +218,7 @@ impl Engine {
             }
             let worked = self.step();
             if worked || self.has_events() {
-                spinner.learn(now - idle_since);
+                spinner.learn(idle_since, now);
                 (idle_since, woke_peer) = (now, self.connections.woke_a_peer());
             }
             if self.has_events() || deadline.is_some_and(|deadline| now >= deadline) {
@@ -239,7 +239,7 @@ impl Engine {
             }
         }
         if timeout != Some(Duration::ZERO) && !self.has_events() {
-            spinner.learn(now - idle_since);
+            spinner.learn(idle_since, now);
         }
         self.watchdog.expect_back(now, AWAY);
     }

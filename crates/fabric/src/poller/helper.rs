@@ -87,7 +87,7 @@ impl Shared {
                 flag.raise();
             }
             if worked {
-                spinner.learn(now - *idle_since);
+                spinner.learn(*idle_since, now);
                 *idle_since = now;
             } else if spinner.has_time(*idle_since, now, false) {
                 drop(turn);

@@ -6,10 +6,12 @@ use std::time::{Duration, Instant};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Idle {
-    /// Spin for up to 200 µs while that has been paying, giving way to other threads, and then
-    /// sleep. An idle process uses no processor time.
+    /// Spin briefly while that has been paying, giving way to other threads, and then sleep. An
+    /// idle process uses no processor time.
     #[default]
     Adaptive,
+    /// As `Adaptive`, but spin for this long: for a program that knows an event to be near.
+    Expect(Duration),
     /// Spin until there is an event or the time is up. It takes a whole core.
     Poll,
     /// Sleep at once. Waking costs tens of microseconds.
@@ -28,6 +30,14 @@ const SPIN: Duration = Duration::from_micros(60);
 
 /// A peer that has just been woken takes this long to answer at worst.
 const SPIN_FOR_SLEEPER: Duration = Duration::from_micros(200);
+
+/// A busy host can take longer to wake a core than either spin lasts. Two peers then sleep in turn,
+/// each while the other wakes, and neither finds out that spinning would pay again. So while
+/// waits are no longer than this, one now and then spins for as long.
+const LIVELY: Duration = Duration::from_millis(1);
+
+/// Such spins take at most one part in this many of the time.
+const LONG_SPIN_SHARE: u32 = 10;
 
 /// A yield that takes four times as long as the quickest let another thread run. These bound that
 /// time, since a thread that never has its core to itself sees no quick one.
@@ -63,6 +73,9 @@ pub(super) struct Spinner {
     skips: u32,
     backoff: u32,
     slept: bool,
+    /// Whether the next spin is a long one, and when one may next be.
+    spins_long: bool,
+    long_spin_at: Instant,
 }
 
 impl Spinner {
@@ -78,6 +91,8 @@ impl Spinner {
             skips: 0,
             backoff: 0,
             slept: false,
+            spins_long: false,
+            long_spin_at: Instant::now(),
         }
     }
 
@@ -92,10 +107,12 @@ impl Spinner {
         let budget =
             if woke_peer && !self.budget.is_zero() { SPIN_FOR_SLEEPER } else { self.budget };
         match self.idle {
-            Idle::Adaptive if now < self.resume_at => self.skips == 0 && now - start < self.budget,
-            Idle::Adaptive => now - start < budget,
             Idle::Poll => true,
             Idle::Sleep => false,
+            _ if now < self.resume_at => self.skips == 0 && now - start < self.budget,
+            Idle::Expect(time) => now - start < time,
+            Idle::Adaptive if self.spins_long && !self.crowded => now - start < LIVELY,
+            Idle::Adaptive => now - start < budget,
         }
     }
 
@@ -130,14 +147,51 @@ impl Spinner {
     }
 
     /// Learns from a wait that went as far as pausing.
-    pub fn learn(&mut self, waited: Duration) {
-        if !std::mem::take(&mut self.slept) {
+    pub fn learn(&mut self, start: Instant, now: Instant) {
+        let (waited, slept) = (now - start, std::mem::take(&mut self.slept));
+        if !slept {
             (self.skips, self.backoff) = (0, 0);
         }
+        if self.spins_long {
+            self.long_spin_at = start + waited.min(LIVELY) * LONG_SPIN_SHARE;
+        }
+        self.spins_long = slept && waited <= LIVELY && now >= self.long_spin_at;
         self.budget = match self.budget / 2 {
-            _ if waited <= SPIN_FOR_SLEEPER + SPIN => SPIN,
+            _ if waited <= LIVELY => SPIN,
             half if half < SWITCH[0] => Duration::ZERO,
             half => half,
         };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Whether a wait for something that takes `time` ends in sleep.
+    fn sleeps(spinner: &mut Spinner, now: &mut Instant, time: Duration) -> bool {
+        let sleeps = !spinner.has_time(*now, *now + time, true);
+        if sleeps {
+            spinner.note_sleep();
+        }
+        spinner.learn(*now, *now + time);
+        *now += time;
+        sleeps
+    }
+
+    #[test]
+    fn a_peer_that_is_slow_to_wake_is_outwaited_now_and_then() {
+        let (mut spinner, mut now) = (Spinner::new(), Instant::now());
+        let waking = SPIN_FOR_SLEEPER * 2;
+        let outwaited = (0..1000).filter(|_| !sleeps(&mut spinner, &mut now, waking)).count();
+        assert!((50..=100).contains(&outwaited), "{outwaited}");
+        assert!(spinner.has_time(now, now + SPIN / 2, false), "it must be awake for a quick peer");
+    }
+
+    #[test]
+    fn spinning_stops_while_events_are_rare() {
+        let (mut spinner, mut now) = (Spinner::new(), Instant::now());
+        assert!((0..20).all(|_| sleeps(&mut spinner, &mut now, LIVELY * 2)));
+        assert!(!spinner.has_time(now, now, true));
     }
 }

@@ -83,6 +83,7 @@ pub(crate) struct Session {
 
     /// For each reply that may not have been written yet, where it ends in the outgoing stream.
     replies: VecDeque<u64>,
+    owed: serving::Owed,
     last_grant: Option<Arc<Grant>>,
     keys: device::Keys,
 }
@@ -116,6 +117,7 @@ impl Session {
             untaken: 0,
             ranges: Vec::new(),
             replies: VecDeque::new(),
+            owed: serving::Owed::default(),
             last_grant: None,
             keys: device::Keys::default(),
         })
@@ -154,6 +156,7 @@ impl Session {
     fn wind_down(&mut self) -> Result<bool> {
         let finished = self.phase == Phase::Draining && self.pending.is_empty();
         if finished {
+            self.pay();
             self.phase = Phase::SaidBye;
             self.outbox.frame(Frame::Bye);
             self.horizon = self.outbox.end();
@@ -183,6 +186,9 @@ impl Session {
 
     /// Writes what the link will take. True if it took anything.
     pub fn flush(&mut self) -> bool {
+        if !self.outbox.is_empty() {
+            self.pay();
+        }
         let mut writes = 0;
         while !self.outbox.is_empty()
             && writes < WRITES_AT_ONCE
@@ -195,6 +201,7 @@ impl Session {
 
     /// Arranges to hear of any work through the link's descriptor. False if there is some now.
     pub fn park(&mut self) -> bool {
+        self.pay();
         self.link.park(!self.outbox.is_empty())
     }
 

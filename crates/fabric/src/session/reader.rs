@@ -151,6 +151,7 @@ impl Session {
             }
             Frame::Write { key, ranges } => {
                 let total = total_of(ranges)?;
+                self.owed.bytes += total;
                 let placed = self.place_write(key, ranges);
                 self.expect(
                     placed.map_or_else(|error| Landing::Refused(error, total), Landing::Write),
@@ -185,7 +186,7 @@ impl Session {
                 self.outbox.frame(Frame::Fetched);
             }
             Landing::Data => {}
-            Landing::Write(_) => self.reply(Ok(Frame::Done))?,
+            Landing::Write(_) => self.answer_write()?,
             Landing::Refused(error, _) => self.reply(Err(error))?,
         }
         Ok(())

@@ -12,9 +12,42 @@ use crate::region::{Atomic, Entered, Grant, Issuer};
 use crate::wire::frame::{Frame, Range, Reach};
 use crate::{Error, RemoteKey, Result, Rights};
 
+/// Writes that a relay has carried out and not yet answered. It is about to pass a message back
+/// anyway, and an answer that goes along saves a system call.
+#[derive(Default)]
+pub(super) struct Owed {
+    answers: u64,
+    /// Of those writes, and of the one that is arriving.
+    pub bytes: usize,
+}
+
+/// With more than this unanswered, the peer may well be waiting.
+const MOST_OWED: Owed = Owed { answers: 16, bytes: 256 << 10 };
+
 impl Session {
+    pub(super) fn answer_write(&mut self) -> Result<()> {
+        let has_room = self.owed.answers < MOST_OWED.answers && self.owed.bytes <= MOST_OWED.bytes;
+        if self.relay && has_room && self.link.is_socket() {
+            self.owed.answers += 1;
+            return Ok(());
+        }
+        self.reply(Ok(Frame::Done))
+    }
+
+    /// Queues the answers that were put off. They go before any later one, with whatever else
+    /// is written, and at the latest when the connection is parked.
+    #[inline]
+    pub(super) fn pay(&mut self) {
+        let Owed { answers, .. } = std::mem::take(&mut self.owed);
+        for _ in 0..answers {
+            self.counters.add(Count::Served, 1);
+            self.outbox.frame(Frame::Done);
+        }
+    }
+
     /// Answers a request, unless the peer has more unanswered than it may.
     pub(super) fn reply(&mut self, reply: Result<Frame>) -> Result<()> {
+        self.pay();
         self.counters.add(Count::Served, 1);
         self.counters.add(Count::Refused, reply.is_err().into());
         self.outbox.frame(reply.unwrap_or_else(|error| Frame::Refused(error.into())));
@@ -73,6 +106,7 @@ impl Session {
         key: RemoteKey,
         ranges: &[Range],
     ) -> Result<Frame<'static>> {
+        self.pay();
         let grant = self.grant(key)?;
         grant.descriptor.extent.require(Rights::REMOTE_READ)?;
         let entered = grant.enter()?;

@@ -41,9 +41,8 @@ impl Relay {
         let mut events = Events::new();
         loop {
             self.desk.poll(&mut events, None);
-            for event in &mut events {
+            while let Some(event) = self.pass_on(&mut events) {
                 match event {
-                    Event::Message { connection, message } => self.pass_on(connection, &message),
                     Event::Ready { connection } => self.send_held(connection),
                     Event::Closed { connection, reason } => self.end(connection, &reason),
                     Event::Woken if !self.obey() => return self.desk.poller.polls(),
@@ -74,15 +73,27 @@ impl Relay {
         true
     }
 
+    /// Passes on a run of messages as one batch, and gives the event that follows them.
     #[inline]
-    fn pass_on(&mut self, from: ConnectionId, message: &[u8]) {
-        let Some(&key) = self.keys.get(&from) else { return };
-        let Pair { initiator, target, .. } = &mut self.pairs[key];
-        let to = if from == initiator.id { target } else { initiator };
-        to.outlet.pass_on(&mut self.desk.poller, to.id, message);
-        if to.outlet.held() > MAX_HELD || message.is_empty() {
-            self.end(from, &Error::Protocol("more than a queue's depth, or an empty message"));
+    fn pass_on(&mut self, events: &mut Events) -> Option<Event> {
+        let mut batch = self.desk.poller.batch().ok()?;
+        for event in events {
+            let Event::Message { connection: from, message } = event else { return Some(event) };
+            let Some(&key) = self.keys.get(&from) else { continue };
+            let Pair { initiator, target, .. } = &mut self.pairs[key];
+            let to = if from == initiator.id { target } else { initiator };
+            match to.outlet.pass_on(&message, |message| batch.send(to.id, message)) {
+                Ok(()) if to.outlet.held() <= MAX_HELD => {}
+                Ok(()) => {
+                    let reason = Error::Protocol("more is unanswered than a queue may have");
+                    return Some(Event::Closed { connection: to.id, reason });
+                }
+                // What it said before it ended is still to come, and then the news of that.
+                Err(Error::Closed | Error::PeerLost(_)) => {}
+                Err(reason) => return Some(Event::Closed { connection: to.id, reason }),
+            }
         }
+        None
     }
 
     fn send_held(&mut self, id: ConnectionId) {

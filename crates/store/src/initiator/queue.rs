@@ -10,6 +10,7 @@ use zerocopy::IntoBytes;
 use super::ledger::{Ledger, Mark, writes_lost};
 use super::link::{Link, News};
 use super::{Completion, Memory, Options, Request, route};
+use crate::crew::Waiting;
 use crate::limits::{MAX_DEPTH, MAX_INLINE};
 use crate::wire::control::{self, Draft, Response};
 use crate::wire::io::{self, Operation, Outcome, ReplyHead, RequestHead};
@@ -54,6 +55,9 @@ pub struct Queue {
     link: Link,
     events: Events,
     patience: Duration,
+    waiting: Waiting,
+    /// How many of the pending requests wait for a sync.
+    flushing: usize,
     /// A request's place here is its tag on the wire.
     pending: Slab<Pending>,
     ledger: Ledger,
@@ -91,8 +95,10 @@ impl Queue {
         Self::start(Link::new(route(address)?, Some(Draft { size, medium }), memory)?, options)
     }
 
-    fn start(link: Link, options: &Options) -> Result<Self> {
+    fn start(mut link: Link, options: &Options) -> Result<Self> {
         let mut queue = Self {
+            waiting: Waiting::new(&mut link.poller, Idle::default()),
+            flushing: 0,
             link,
             events: Events::new(),
             patience: options.timeout,
@@ -137,7 +143,7 @@ impl Queue {
 
     /// Chooses how [`poll`](Self::poll) waits.
     pub fn set_idle(&mut self, idle: Idle) {
-        self.link.poller.set_idle(idle);
+        self.waiting = Waiting::new(&mut self.link.poller, idle);
     }
 
     /// How often the queue has looked for replies, and how often there were any.
@@ -159,6 +165,7 @@ impl Queue {
         if request.operation.moves_data() && request.memory + request.len > room {
             return Err(io::outside_memory(request.memory, request.len, room));
         }
+        self.flushing += usize::from(request.needs_flush());
         let key = self.pending.insert(Pending { tag, request, mark: self.ledger.mark() });
         if self.link.is_started() {
             self.encode(key);
@@ -220,6 +227,7 @@ impl Queue {
     #[inline]
     fn turn(&mut self, completions: &mut Vec<Completion>, timeout: Option<Duration>) -> Result<()> {
         self.submit();
+        self.waiting.update(&mut self.link.poller, self.flushing > 0);
         self.link.poller.poll(&mut self.events, timeout)?;
         while let Some(event) = self.events.next() {
             match self.link.on_event(event) {
@@ -251,6 +259,7 @@ impl Queue {
     #[inline]
     fn complete(&mut self, pending: &Pending, outcome: Outcome) -> Completion {
         let Pending { tag, ref request, mark } = *pending;
+        self.flushing -= usize::from(request.needs_flush());
         match outcome {
             Ok(map) => Completion { tag, result: self.ledger.succeeded(request, mark), map },
             Err(error) => Completion { tag, result: Err(error), map: None },
@@ -280,7 +289,7 @@ impl Queue {
                 let failed =
                     |it: Pending| Completion { tag: it.tag, result: Err(error.clone()), map: None };
                 completions.extend(self.pending.drain().map(failed));
-                self.verdict = Some(Err(error));
+                (self.flushing, self.verdict) = (0, Some(Err(error)));
             }
             News::Response(response) => self.verdict = Some(Ok(response)),
         }

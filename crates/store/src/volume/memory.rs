@@ -98,7 +98,7 @@ impl MemoryStore {
     #[inline]
     pub fn prefetch(&self, offset: u64, len: usize) {
         let start = self.hint.load(Ordering::Relaxed).wrapping_add(offset) as usize;
-        for line in (0..len.min(BLOCK)).step_by(64) {
+        for line in (0..len).step_by(64) {
             prefetch(start.wrapping_add(line));
         }
     }

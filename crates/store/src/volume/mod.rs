@@ -23,7 +23,7 @@ pub(crate) use memory::default_limit;
 pub(crate) use threads::Threads;
 
 use crate::limits::{DISK_THREADS, MAX_EXTENTS, SECTOR};
-use crate::wire::io::{Operation, Outcome, Request};
+use crate::wire::io::{Outcome, Request};
 use crate::{ErrorKind, Map, Medium, Result, VolumeInfo, lock};
 
 /// A checked request, and where its bytes are in this process.
@@ -118,11 +118,11 @@ impl Volume {
         bytes.addr().is_multiple_of(SECTOR as usize) || self.file().is_none_or(|it| !it.is_direct())
     }
 
-    /// Starts to fetch what a request will touch, so that it need not wait for memory.
+    /// Starts to fetch some of what a request will touch, so that it need not wait for memory.
     #[inline]
-    pub fn prefetch(&self, (offset, len): (u64, u64)) {
+    pub fn prefetch(&self, (offset, len): (u64, u64), most: usize) {
         if let Store::Memory(memory) = &self.store {
-            memory.prefetch(offset, len as usize);
+            memory.prefetch(offset, most.min(len as usize));
         }
     }
 
@@ -162,7 +162,7 @@ impl Volume {
             match &volume.store {
                 Store::Memory(memory) => done(Ok(memory.run(job))),
                 Store::File(file) => match file.run(job) {
-                    Ok(_) if needs_flush(&job.request) && !volume.read_only => {
+                    Ok(_) if job.request.needs_flush() && !volume.read_only => {
                         file.flush(Box::new(|result| done(result.map(|()| None))));
                     }
                     outcome => done(outcome),
@@ -219,10 +219,6 @@ impl Volume {
         }?;
         if self.lasts() { self.flush() } else { Ok(()) }
     }
-}
-
-fn needs_flush(request: &Request) -> bool {
-    request.operation == Operation::Flush || (request.through && request.operation.changes())
 }
 
 /// A queue's hold on a volume.

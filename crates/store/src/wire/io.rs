@@ -44,6 +44,13 @@ pub(crate) struct Request {
     pub memory: u64,
 }
 
+impl Request {
+    #[inline]
+    pub fn needs_flush(&self) -> bool {
+        self.operation == Operation::Flush || (self.through && self.operation.changes())
+    }
+}
+
 const THROUGH: u8 = 1;
 
 /// A request as it travels. The `carried` bytes of a write follow it.

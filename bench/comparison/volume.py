@@ -1,0 +1,90 @@
+"""Volumes beside nbdkit, fio and a local file."""
+
+import json
+from collections.abc import Sequence
+
+from .machine import Figures, Machine
+from .trial import Program, Row, Trial
+
+SIZE = "256M"
+
+
+def fio(machine: Machine, way: str, depth: int, *flags: str) -> tuple[float, float]:
+    """The rate of random blocks of 4 KiB, and their median latency in microseconds."""
+    time = "20ms" if machine.quick else "400ms"
+    job = f"--rw=rand{way} --bs=4k --iodepth={depth} --size={SIZE} --time_based --runtime={time}"
+    command = ["fio", "--name=job", "--output-format=json", "--norandommap", *job.split(), *flags]
+    output = machine.run(machine.on_core(0, command))
+    result = json.loads(output[output.index("{") :])["jobs"][0][way]
+    return result["iops"], result["clat_ns"]["percentile"]["50.000000"] / 1e3
+
+
+def nbdkit(lane: str) -> Program:
+    def run(machine: Machine) -> Figures:
+        socket, port, ready = machine.scratch / "nbd", machine.port(), machine.scratch / "nbd.pid"
+        for stale in (socket, ready):
+            stale.unlink(missing_ok=True)
+        place, uri = {
+            "shm": (["--unix", str(socket)], f"nbd+unix:///?socket={socket}"),
+            "tcp": (["--ipaddr", "127.0.0.1", "--port", port], f"nbd://127.0.0.1:{port}"),
+        }[lane]
+        server = ["nbdkit", "--foreground", "--pidfile", str(ready), *place, "memory", SIZE]
+        client = ["--ioengine=nbd", f"--uri={uri}"]
+        with machine.serving(server, ready.exists):
+            # Blocks that were never written would not be copied from anywhere.
+            machine.run(["fio", "--name=fill", "--rw=write", "--bs=1M", f"--size={SIZE}", *client])
+            return {
+                "nbdkit.read_latency": fio(machine, "read", 1, *client)[1],
+                "nbdkit.read_rate": fio(machine, "read", 32, *client)[0],
+                "nbdkit.write_rate": fio(machine, "write", 32, *client)[0],
+            }
+
+    return run
+
+
+def direct(machine: Machine) -> Figures:
+    flags = [f"--filename={machine.scratch / 'disk'}", "--direct=1", "--ioengine=io_uring"]
+    return {"fio": fio(machine, "read", 32, *flags)[0]}
+
+
+def trial(rows: Sequence[Row], *peers: Program) -> Trial:
+    """Farlane's figures for these rows, and then the peers'."""
+    names = {name for row in rows for name in (row.figure, row.beside or "")}
+    ours = sorted(name for name in names if name.startswith("volume."))
+
+    def farlane(machine: Machine) -> Figures:
+        return machine.farlane("volume", ours, f"--file={machine.scratch / 'disk'}")
+
+    return Trial([farlane, *peers], rows)
+
+
+def beside_nbdkit(lane: str, *goals: float | None) -> Trial:
+    label = {"shm": "nbdkit, Unix socket", "tcp": "nbdkit, TCP"}[lane]
+    figures = [("read_latency", "us"), ("read_rate", "op/s"), ("write_rate", "op/s")]
+    rows = [
+        Row(f"volume.{lane}.memory.{name}_4k", unit, f"nbdkit.{name}", label, goal)
+        for (name, unit), goal in zip(figures, goals, strict=True)
+    ]
+    return trial(rows, nbdkit(lane))
+
+
+def bridged(way: str, goal: float | None) -> Row:
+    figure = f"memory.{way}_rate_4k"
+    return Row(f"volume.bridge.{figure}", "op/s", f"volume.tcp.{figure}", "no bridge", goal)
+
+
+DURABLE = "durable_write_latency_4k"
+
+TRIALS = [
+    beside_nbdkit("shm", 1 / 30, 20, 20),
+    beside_nbdkit("tcp", None, 5, None),
+    trial([bridged("read", 0.8), bridged("write", None)]),
+    trial([Row("volume.shm.direct.read_rate_4k", "op/s", "fio", "fio, O_DIRECT", 0.9)], direct),
+    trial([Row(f"volume.shm.{DURABLE}", "us", f"volume.local.{DURABLE}", "write, fdatasync", 1.2)]),
+    trial(
+        [
+            Row("volume.node.idle_cpu", "%", goal=0.5),
+            Row("volume.node.idle_memory", "MiB", goal=20),
+        ]
+    ),
+]

@@ -1,0 +1,47 @@
+//! Volumes between real processes: the library as the initiator, and the command as the rest.
+//!
+//! ```text
+//! cargo test -p farlane --test volumes [FILTER]
+//! ```
+//!
+//! A case is named `WAY::module::case`, or `module::case` if it chooses its own way. One that
+//! cannot run here is reported as ignored, with the reason.
+
+#[macro_use]
+mod harness;
+
+mod bridge;
+mod copying;
+mod disks;
+mod doca;
+mod durability;
+mod managing;
+mod protocol;
+mod requests;
+mod restarts;
+
+use harness::Way;
+
+const WAYS: &[Way] = &[
+    Way { lane: "shm", bridged: false },
+    Way { lane: "tcp", bridged: false },
+    Way { lane: "verbs", bridged: false },
+    Way { lane: "ofi", bridged: false },
+    Way { lane: "shm", bridged: true },
+    Way { lane: "tcp", bridged: true },
+    Way { lane: "verbs", bridged: true },
+    Way { lane: "ofi", bridged: true },
+];
+
+fn main() -> std::process::ExitCode {
+    let once = [
+        bridge::CASES,
+        copying::CASES,
+        disks::CASES,
+        doca::CASES,
+        durability::CASES,
+        managing::CASES,
+        protocol::CASES,
+    ];
+    harness::main(WAYS, &[requests::CASES, restarts::CASES], &once)
+}

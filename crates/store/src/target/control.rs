@@ -1,0 +1,345 @@
+//! The control thread: it accepts connections and answers everything but I/O.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, mpsc};
+
+use farlane_fabric::{ConnectionId, Descriptor, Detached, Event, Events, Import, Info};
+use farlane_fabric::{ListenerId, Op, Rights};
+
+use super::Session;
+use super::worker::{Fence, Order};
+use crate::crew::{Desk, Mailbox, least_busy};
+use crate::outlet::Outlet;
+use crate::volume::{Catalog, Opened, Threads};
+use crate::wire::control::{self, Draft, Origin, Request, Response, Stage};
+use crate::{Error, ErrorKind, Result, wire};
+
+/// What other threads tell the control thread.
+pub(super) enum Notice {
+    /// A change to the catalog is done.
+    Answer(ConnectionId, Result<Response>),
+    Drafted(ConnectionId, Origin, Result<Opened>),
+    /// Every worker has passed the fence that this connection's request waits behind.
+    Settled(ConnectionId),
+    /// A worker is done with a session, whose connection has stopped or is gone.
+    Returned {
+        worker: usize,
+        session: Session,
+        connection: Option<Box<Detached>>,
+    },
+    Stop,
+}
+
+/// A connection that is not started.
+struct Client {
+    info: Arc<Info>,
+    outlet: Outlet,
+    stage: Stage,
+    /// The request that is being worked on, and the stage that it leads to.
+    pending: Option<(Request, Stage)>,
+    volume: Option<(Arc<Opened>, Origin)>,
+    memory: Option<Import>,
+}
+
+impl Client {
+    fn new(info: Arc<Info>) -> Self {
+        let (outlet, stage) = Default::default();
+        Self { info, outlet, stage, pending: None, volume: None, memory: None }
+    }
+}
+
+pub(super) struct Control {
+    desk: Desk<Notice>,
+    /// `None` once the target is stopping.
+    listener: Option<ListenerId>,
+    clients: BTreeMap<ConnectionId, Client>,
+    catalog: Arc<Catalog>,
+    /// Makes the changes to the catalog, which may wait for the disk.
+    clerk: Threads,
+    workers: Vec<Mailbox<Order>>,
+    /// How many queues each worker has.
+    loads: Vec<usize>,
+}
+
+impl Control {
+    pub fn new(
+        desk: Desk<Notice>,
+        listener: ListenerId,
+        catalog: Arc<Catalog>,
+        workers: Vec<Mailbox<Order>>,
+    ) -> Self {
+        let (clients, clerk, loads) = (BTreeMap::new(), Threads::new(1), vec![0; workers.len()]);
+        Self { desk, listener: Some(listener), clients, catalog, clerk, workers, loads }
+    }
+
+    pub fn run(mut self) -> Result<()> {
+        let mut events = Events::new();
+        while self.listener.is_some() || self.started() > 0 {
+            self.desk.poll(&mut events, None);
+            (&mut events).for_each(|event| self.on_event(event));
+            self.take_notices();
+        }
+        self.leave()
+    }
+
+    fn started(&self) -> usize {
+        self.loads.iter().sum()
+    }
+
+    fn on_event(&mut self, event: Event) {
+        match event {
+            Event::Connected { connection, info, .. } => {
+                let admitted = wire::check_initiator(&info, self.clients.len() + self.started());
+                self.clients.insert(connection, Client::new(info));
+                admitted.unwrap_or_else(|error| self.dismiss(connection, error));
+            }
+            Event::Message { connection, message } if self.listener.is_some() => {
+                self.on_message(connection, &message);
+            }
+            Event::Completed(completion) => {
+                let import =
+                    completion.result.map(|it| it.into_import().expect("it was an import"));
+                let response = self.connect(completion.connection, import.map_err(Error::from));
+                self.answer(completion.connection, response);
+            }
+            Event::Ready { connection } => {
+                if let Some(client) = self.clients.get_mut(&connection) {
+                    client.outlet.send(&mut self.desk.poller, connection);
+                }
+            }
+            Event::Closed { connection, .. } => self.forget(connection),
+            _ => {}
+        }
+    }
+
+    fn take_notices(&mut self) {
+        while let Ok(notice) = self.desk.orders.try_recv() {
+            match notice {
+                Notice::Answer(id, response) => self.answer(id, response),
+                Notice::Drafted(id, origin, volume) => {
+                    let response = volume.map(|volume| self.configure(id, origin, volume));
+                    self.answer(id, response);
+                }
+                Notice::Settled(id) if self.listener.is_some() => self.go_ahead(id),
+                Notice::Settled(_) => {}
+                Notice::Returned { worker, session, connection } => {
+                    self.loads[worker] -= 1;
+                    self.take_back(session, connection);
+                }
+                Notice::Stop => {
+                    self.listener.take().into_iter().for_each(|it| self.desk.poller.unlisten(it));
+                    self.workers.iter().for_each(|worker| worker.post(Order::Leave));
+                }
+            }
+        }
+    }
+
+    fn on_message(&mut self, id: ConnectionId, message: &[u8]) {
+        let Some(client) = self.clients.get_mut(&id) else { return };
+        if client.pending.is_some() || client.outlet.held() > 0 || !control::is_control(message) {
+            return self.dismiss(id, control::out_of_turn());
+        }
+        let accepted = control::decode(message)
+            .and_then(|request| client.stage.after(&request).map(|stage| (request, stage)));
+        let (request, stage) = match accepted {
+            Ok(accepted) => accepted,
+            Err(error) => return self.answer(id, Err(error)),
+        };
+        // These must not begin while a dead initiator's requests could still reach the volume.
+        let fenced = match (&request, &client.volume) {
+            (Request::Start | Request::Truncate { .. }, Some((volume, origin))) => {
+                Some((volume.incarnation, Some(*origin)))
+            }
+            (
+                Request::Resize { name, .. }
+                | Request::Remove { name }
+                | Request::Publish { name, .. },
+                _,
+            ) => self.catalog.find(name).ok().map(|volume| (volume.incarnation, None)),
+            _ => None,
+        };
+        client.pending = Some((request, stage));
+        match fenced.filter(|_| self.started() > 0) {
+            Some((volume, origin)) => {
+                let control = self.desk.mailbox.clone();
+                let fence = Arc::new(Fence { volume, origin, control, waiting: id });
+                self.workers.iter().for_each(|worker| worker.post(Order::Fence(fence.clone())));
+            }
+            None => self.go_ahead(id),
+        }
+    }
+
+    /// Carries out a connection's pending request, or sets it going.
+    fn go_ahead(&mut self, id: ConnectionId) {
+        let Some(Client { pending: Some((request, _)), volume, .. }) = self.clients.get(&id) else {
+            return;
+        };
+        let (request, volume) =
+            (request.clone(), volume.as_ref().map(|(volume, _)| volume.clone()));
+        let own = || volume.expect("the stage has a volume");
+        let one = |volume| Response::Volume { volume };
+        let response = match request {
+            Request::Configure { name, draft: None, origin } => {
+                let volume = self.catalog.find(&name).and_then(|volume| volume.open());
+                volume.map(|volume| self.configure(id, origin, volume))
+            }
+            Request::Configure { draft: Some(draft), origin, .. } => {
+                return self.change(move |catalog| {
+                    Notice::Drafted(id, origin, catalog.draft(draft).and_then(|it| it.open()))
+                });
+            }
+            Request::Connect { descriptor } => match self.import(id, &descriptor) {
+                Ok(()) => return,
+                Err(error) => Err(error),
+            },
+            Request::Start => return self.start(id),
+            Request::Stop => unreachable!("a started connection is a worker's"),
+            Request::Destroy => {
+                let client = self.clients.get_mut(&id).expect("it was just found");
+                (client.volume, client.memory) = (None, None);
+                let volume = own();
+                return self.answer_later(id, move |_| {
+                    drop(volume);
+                    Ok(Response::Done)
+                });
+            }
+            Request::Truncate { size } => {
+                let volume = own();
+                return self.answer_later(id, move |_| {
+                    volume.resize(size, 1).map(|()| one(volume.info()))
+                });
+            }
+            Request::Publish { name, replace } => {
+                let volume = own();
+                return self
+                    .answer_later(id, move |it| it.publish(&volume, &name, replace).map(one));
+            }
+            Request::List => Ok(Response::Volumes { volumes: self.catalog.list() }),
+            Request::Describe { name } => self.catalog.find(&name).map(|volume| one(volume.info())),
+            Request::Create { name, size, medium } => {
+                return self
+                    .answer_later(id, move |it| it.create(&name, Draft { size, medium }).map(one));
+            }
+            Request::Resize { name, size, shrink } => {
+                return self.answer_later(id, move |it| it.resize(&name, size, shrink).map(one));
+            }
+            Request::Remove { name } => {
+                return self.answer_later(id, move |it| it.remove(&name).map(|()| Response::Done));
+            }
+        };
+        self.answer(id, response);
+    }
+
+    fn change(&self, work: impl FnOnce(&Catalog) -> Notice + Send + 'static) {
+        let (catalog, control) = (self.catalog.clone(), self.desk.mailbox.clone());
+        self.clerk.run(move || control.post(work(&catalog)));
+    }
+
+    fn answer_later(
+        &self,
+        id: ConnectionId,
+        work: impl FnOnce(&Catalog) -> Result<Response> + Send + 'static,
+    ) {
+        self.change(move |catalog| Notice::Answer(id, work(catalog)));
+    }
+
+    fn answer(&mut self, id: ConnectionId, response: Result<Response>) {
+        let Some(client) = self.clients.get_mut(&id) else { return };
+        if let (Some((_, stage)), Ok(_)) = (client.pending.take(), &response) {
+            client.stage = stage;
+        }
+        client.outlet.say(&mut self.desk.poller, id, &Response::of(response));
+    }
+
+    fn configure(&mut self, id: ConnectionId, origin: Origin, volume: Opened) -> Response {
+        let response =
+            Response::Configured { volume: volume.info(), incarnation: volume.incarnation };
+        match self.clients.get_mut(&id) {
+            Some(client) => client.volume = Some((Arc::new(volume), origin)),
+            None => self.release(Arc::new(volume)),
+        }
+        response
+    }
+
+    fn import(&mut self, id: ConnectionId, descriptor: &str) -> Result<()> {
+        let descriptor: Descriptor = descriptor.parse()?;
+        self.desk.poller.post(id, 0, Op::import(&descriptor)).map_err(|it| it.error.into())
+    }
+
+    fn connect(&mut self, id: ConnectionId, memory: Result<Import>) -> Result<Response> {
+        let memory = memory?;
+        // With these rights a mapping is writable and cannot shrink, so no copy can fault.
+        if !memory.descriptor().rights().contains(Rights::REMOTE_READ | Rights::REMOTE_WRITE) {
+            return Err(ErrorKind::Refused.because("the region must allow remote reads and writes"));
+        }
+        if let Some(client) = self.clients.get_mut(&id) {
+            if let Some(why) = memory.why_served() {
+                tracing::warn!("{} serves its memory without its device: {why}", client.info.peer);
+            }
+            client.memory = Some(memory);
+        }
+        Ok(Response::Done)
+    }
+
+    fn start(&mut self, id: ConnectionId) {
+        let Ok(connection) = self.desk.poller.detach(id) else { return };
+        let Some(Client {
+            info, outlet, volume: Some((volume, origin)), memory: Some(memory), ..
+        }) = self.clients.remove(&id)
+        else {
+            unreachable!("the stage has a volume and memory")
+        };
+        let (worker, session) =
+            (least_busy(&self.loads), Session { info, outlet, origin, volume, memory });
+        self.loads[worker] += 1;
+        self.workers[worker].post(Order::Adopt { worker, session, connection: connection.into() });
+    }
+
+    fn take_back(&mut self, session: Session, connection: Option<Box<Detached>>) {
+        let Session { info, outlet, origin, volume, memory } = session;
+        let Some(id) = connection.and_then(|it| self.desk.poller.attach(*it).ok()) else {
+            return self.release(volume);
+        };
+        let (volume, memory, stage) = (Some((volume, origin)), Some(memory), Stage::Connected);
+        self.clients.insert(id, Client { info, outlet, stage, pending: None, volume, memory });
+        if self.listener.is_some() {
+            self.answer(id, Ok(Response::Done));
+        }
+    }
+
+    /// The last hold on a draft deletes it, which can take long.
+    fn release(&self, volume: Arc<Opened>) {
+        self.clerk.run(move || drop(volume));
+    }
+
+    fn dismiss(&mut self, id: ConnectionId, error: Error) {
+        if let Some(client) = self.clients.get_mut(&id) {
+            tracing::warn!("dismissed {}: {error}", client.info.peer);
+            client.outlet.say(&mut self.desk.poller, id, &Response::leaving(error));
+            self.desk.poller.close(id);
+            self.forget(id);
+        }
+    }
+
+    fn forget(&mut self, id: ConnectionId) {
+        if let Some(Client { volume: Some((volume, _)), .. }) = self.clients.remove(&id) {
+            self.release(volume);
+        }
+    }
+
+    /// With no request left anywhere, flushes and says goodbye.
+    fn leave(mut self) -> Result<()> {
+        let (tell, hear) = mpsc::channel::<()>();
+        self.clerk.run(move || drop(tell));
+        let _ = hear.recv();
+        self.take_notices();
+        let results: Vec<_> = self.catalog.all().iter().map(|volume| volume.flush()).collect();
+        for (&id, client) in &mut self.clients {
+            let flushed = (client.volume.as_ref())
+                .is_some_and(|(volume, _)| volume.lasts() && volume.info().problem.is_none());
+            let error = ErrorKind::Unreachable.because("the target is stopping");
+            client.outlet.say(&mut self.desk.poller, id, &Response::Leaving { error, flushed });
+        }
+        results.into_iter().collect()
+    }
+}

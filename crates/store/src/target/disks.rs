@@ -1,0 +1,153 @@
+//! Jobs that may block: reads and writes go to the worker's io_uring, and all else to their
+//! volume's threads. Where there is no io_uring, everything does.
+
+use std::io;
+use std::os::fd::AsFd;
+use std::sync::Arc;
+
+use farlane_fabric::ConnectionId;
+use io_uring::{IoUring, opcode, types};
+use slab::Slab;
+
+use super::worker::Order;
+use crate::crew::{Desk, Mailbox};
+use crate::error::During;
+use crate::volume::{Job, Volume};
+use crate::wire::io::{Operation, Outcome, Request};
+
+/// The tasks that the ring takes at once, and so the room that it needs for completions.
+const IN_RING: u32 = 1024;
+const SUBMISSIONS: u32 = 256;
+
+/// A request that has begun.
+#[derive(Clone, Copy)]
+pub(super) struct Task {
+    pub connection: ConnectionId,
+    pub tag: u32,
+    pub job: Job,
+    /// Its offset in the queue's staging memory, if its bytes are there.
+    pub staged: Option<usize>,
+}
+
+impl Task {
+    #[inline]
+    pub fn awaits_data(&self, carried: &[u8]) -> bool {
+        self.staged.is_some()
+            && self.job.request.operation == Operation::Write
+            && carried.is_empty()
+    }
+}
+
+pub(super) struct Disks {
+    ring: Option<IoUring>,
+    in_ring: Slab<(Task, Arc<Volume>)>,
+    /// The ring has entries that the kernel has not taken.
+    is_behind: bool,
+    /// The tasks that will come back as orders.
+    pub on_threads: usize,
+    worker: Mailbox<Order>,
+}
+
+impl Disks {
+    pub fn new(desk: &mut Desk<Order>) -> Self {
+        let ring = IoUring::builder().setup_cqsize(IN_RING).build(SUBMISSIONS);
+        let ring = ring
+            .inspect_err(|error| {
+                tracing::info!("threads do the file I/O, since io_uring fails: {error}")
+            })
+            .ok()
+            .filter(|ring| desk.poller.watch(ring.as_fd(), 0).is_ok());
+        Self {
+            ring,
+            in_ring: Slab::new(),
+            is_behind: false,
+            on_threads: 0,
+            worker: desk.mailbox.clone(),
+        }
+    }
+
+    /// The task comes back from [`reap`](Self::reap), or as an order.
+    ///
+    /// # Safety
+    /// Until then, the job's bytes stay mapped, and for a read may be overwritten.
+    pub unsafe fn start(&mut self, volume: &Arc<Volume>, task: Task) {
+        if self.ring.as_mut().is_some_and(|ring| ring.submission().is_full()) {
+            self.submit();
+        }
+        if let (Some(ring), Some(file)) = (&mut self.ring, volume.descriptor_for(&task.job))
+            && self.in_ring.len() < IN_RING as usize
+        {
+            let (Job { request: Request { operation, offset, len, .. }, bytes }, file) =
+                (task.job, types::Fd(file));
+            let entry = match operation {
+                Operation::Read => {
+                    opcode::Read::new(file, bytes, len as u32).offset(offset).build()
+                }
+                _ => opcode::Write::new(file, bytes, len as u32).offset(offset).build(),
+            };
+            let entry = entry.user_data(self.in_ring.vacant_key() as u64);
+            // SAFETY: the caller vouches for the bytes, and the volume that is kept here keeps
+            // its file open.
+            if unsafe { ring.submission().push(&entry) }.is_ok() {
+                self.in_ring.insert((task, volume.clone()));
+                self.is_behind = true;
+                return;
+            }
+        }
+        // SAFETY: the caller vouches for the bytes.
+        unsafe { self.start_on_thread(volume, task) };
+    }
+
+    /// # Safety
+    /// As for [`start`](Self::start).
+    unsafe fn start_on_thread(&mut self, volume: &Arc<Volume>, task: Task) {
+        self.on_threads += 1;
+        let worker = self.worker.clone();
+        // SAFETY: the caller vouches for the bytes.
+        unsafe {
+            volume.run_later(task.job, move |outcome| worker.post(Order::Finished(task, outcome)))
+        };
+    }
+
+    /// Hands the kernel what has been started. What it does not take now is offered again.
+    #[inline]
+    pub fn submit(&mut self) {
+        if let Some(ring) = self.ring.as_mut().filter(|_| self.is_behind) {
+            let _ = ring.submit();
+            self.is_behind = !ring.submission().is_empty();
+        }
+    }
+
+    #[inline]
+    pub fn is_behind(&self) -> bool {
+        self.is_behind
+    }
+
+    #[inline]
+    pub fn is_busy(&self) -> bool {
+        self.on_threads > 0 || !self.in_ring.is_empty()
+    }
+
+    /// The next task that the ring has finished.
+    #[inline]
+    pub fn reap(&mut self) -> Option<(Task, Outcome)> {
+        while !self.in_ring.is_empty() {
+            let entry = self.ring.as_mut()?.completion().next()?;
+            let (task, volume) = self.in_ring.remove(entry.user_data() as usize);
+            let Request { operation, offset, len, .. } = task.job.request;
+            match -entry.result() {
+                _ if i64::from(entry.result()) == len as i64 => return Some((task, Ok(None))),
+                errno @ (libc::EIO | libc::ENOSPC | libc::EDQUOT) => {
+                    let verb = if operation == Operation::Read { "read" } else { "write" };
+                    let action = format_args!("{verb} {len} bytes at offset {offset}");
+                    return Some((task, Err(io::Error::from_raw_os_error(errno)).during(action)));
+                }
+                // It fell short, or was refused for a reason of the ring's own. A plain call
+                // finishes it, or finds out why not.
+                // SAFETY: the task has not come back yet, so its bytes are still vouched for.
+                _ => unsafe { self.start_on_thread(&volume, task) },
+            }
+        }
+        None
+    }
+}
