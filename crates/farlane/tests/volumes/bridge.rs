@@ -3,7 +3,6 @@
 use std::ops::Range;
 
 use farlane::store::{ErrorKind, Medium, Node, Request, Volume};
-use rustix::process::Signal;
 
 use crate::harness::*;
 
@@ -43,49 +42,22 @@ fn region_in(maps: &str) -> &str {
     &maps[maps[..name].rfind('\n').unwrap() + 1..]
 }
 
-fn hex(text: &str) -> usize {
-    usize::from_str_radix(text.trim_start_matches("0x"), 16).unwrap()
-}
-
-/// The bytes that one traced call moved to or from `mapping`, and from other memory.
-fn moved_by(call: &str, mapping: &Range<usize>) -> [usize; 2] {
-    let mut left: usize = call.rsplit_once(" = ").and_then(|it| it.1.parse().ok()).unwrap_or(0);
-    let mut moved = [0, 0];
-    for vector in call.split("iov_base=").skip(1) {
-        let (base, rest) = vector.split_once(", iov_len=").unwrap();
-        let len = left.min(rest.split('}').next().unwrap().parse().unwrap());
-        moved[usize::from(!(base.starts_with("0x") && mapping.contains(&hex(base))))] += len;
-        left -= len;
-    }
-    [moved[0], moved[1] + left]
-}
-
 fn on_tcp_payload_calls_point_into_the_initiators_mapping() {
-    need("strace -o /dev/null true");
-    let rig = Rig::new(Way::bridge("tcp"), "");
+    let mut rig = Rig::new(Way::bridge("tcp"), "");
     rig.admin().create("disk", 4 << 20, Medium::Memory).unwrap();
-    let (mut queue, bridge) = (rig.queue("disk"), rig.bridge.as_ref().unwrap());
+    let (mut queue, bridge) = (rig.queue("disk"), rig.bridge.as_mut().unwrap());
     let maps = bridge.proc_file("maps");
-    let (start, end) = region_in(&maps).split(' ').next().unwrap().split_once('-').unwrap();
-    let (mapping, pid) = (hex(start)..hex(end), bridge.child.id());
+    let edges = region_in(&maps).split([' ', '-']).map(|it| u64::from_str_radix(it, 16).unwrap());
+    let &[start, end] = &edges.take(2).collect::<Vec<_>>()[..] else { unreachable!() };
 
-    let mut tracer = Running::start(&format!(
-        "strace -f -e trace=%network -e verbose=all -s 300 -z -o trace -p {pid}"
-    ));
-    tracer.logs("attached");
-    let total = exercise(&mut queue);
-    tracer.signal(Signal::INT);
-    tracer.child.wait().unwrap();
-    let trace = std::fs::read_to_string("trace").unwrap();
-    for way in ["send", "recv"] {
-        let calls = trace
-            .lines()
-            .filter(|line| line.split_whitespace().nth(1).is_some_and(|it| it.starts_with(way)));
-        let [inside, outside] = calls
-            .map(|call| moved_by(call, &mapping))
-            .fold([0, 0], |a, b| [a[0] + b[0], a[1] + b[1]]);
-        assert_eq!(inside, total, "{way}");
-        assert!(outside < total / 100, "{way} moved {outside} other bytes");
+    let mut payload = 0;
+    let traffic = trace(bridge, || payload = exercise(&mut queue) as u64);
+    for moved in [traffic.sent, traffic.received] {
+        let (inside, outside) = moved.into_iter().partition(|it| (start..end).contains(&it.start));
+        let bytes =
+            |ranges: Vec<Range<u64>>| ranges.iter().map(|it| it.end - it.start).sum::<u64>();
+        assert_eq!(bytes(inside), payload);
+        assert!(bytes(outside) < payload / 100);
     }
 }
 

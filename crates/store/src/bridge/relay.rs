@@ -117,7 +117,10 @@ impl Relay {
             tracing::warn!("lost the target {address}: {reason}");
             let error = ErrorKind::Unreachable
                 .because(format_args!("the bridge lost its target: {reason}"));
-            initiator.outlet.say(poller, initiator.id, &Response::leaving(error));
+            // A target that closes in good order has said why.
+            if *reason != Error::Closed {
+                initiator.outlet.say(poller, initiator.id, &Response::leaving(error));
+            }
             poller.close(initiator.id);
         } else if *reason == Error::Closed {
             poller.close(target.id);

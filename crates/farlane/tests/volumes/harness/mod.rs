@@ -4,6 +4,7 @@ mod disk;
 mod process;
 mod raw;
 mod rig;
+mod tracer;
 
 use std::os::unix::process::ExitStatusExt;
 use std::process::{Command, ExitCode, Stdio};
@@ -14,6 +15,7 @@ use libtest_mimic::{Arguments, Completion, Failed, Trial};
 pub use process::*;
 pub use raw::*;
 pub use rig::*;
+pub use tracer::*;
 
 const CASE: &str = "FARLANE_TEST_CASE";
 /// The exit status of a case that cannot run here. Its output is the reason.
