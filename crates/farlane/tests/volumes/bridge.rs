@@ -1,8 +1,10 @@
 //! What is particular to the bridge: no copy, isolation, several targets, and deaths.
 
 use std::ops::Range;
+use std::time::Duration;
 
 use farlane::store::{ErrorKind, Medium, Node, Request, Volume};
+use rustix::process::Signal;
 
 use crate::harness::*;
 
@@ -12,6 +14,8 @@ cases![
     on_verbs_it_never_touches_the_pages,
     an_initiator_cannot_name_anothers_memory,
     volumes_are_found_among_several_targets,
+    a_name_on_two_targets_stays_one_volume,
+    a_hung_target_holds_up_no_other,
     each_death_is_reported_and_survived,
 ];
 
@@ -113,19 +117,31 @@ fn an_initiator_cannot_name_anothers_memory() {
     }
 }
 
-fn volumes_are_found_among_several_targets() {
+/// Two nodes with a volume each, which hold `a` and `b`.
+fn two_targets(names: [&str; 2]) -> [Rig; 2] {
     let way = Way { lane: "tcp", bridged: false };
-    let mut rigs = [Rig::new(way, "--data one"), Rig::new(way, "--data two")];
-    for (rig, name) in rigs.iter().zip(["a", "b"]) {
-        rig.create(name, 512, Medium::File)
-            .write_through_at(0, &[name.as_bytes()[0]; 512])
-            .unwrap();
+    let rigs = [Rig::new(way, "--data one"), Rig::new(way, "--data two")];
+    for ((rig, name), byte) in rigs.iter().zip(names).zip(*b"ab") {
+        rig.create(name, 512, Medium::File).write_through_at(0, &[byte; 512]).unwrap();
     }
+    rigs
+}
+
+fn bridge_to(rigs: &[Rig; 2]) -> Running {
     let servers = rigs.each_ref().map(|rig| format!("--storage-server '{}'", rig.address("")));
-    let mut bridge =
-        Running::start(&format!("farlane store bridge --report json {}", servers.join(" ")));
-    let address: farlane::Address = bridge.address().parse().unwrap();
-    let at = |name| address.clone().with_name(name).unwrap().to_string();
+    let line = "farlane store bridge --report json --command-channel-name bridge";
+    let mut bridge = Running::start(&format!("{line} {}", servers.join(" ")));
+    bridge.address();
+    bridge
+}
+
+fn at(name: &str) -> String {
+    format!("far:///{name}?via=bridge")
+}
+
+fn volumes_are_found_among_several_targets() {
+    let mut rigs = two_targets(["a", "b"]);
+    let _bridge = bridge_to(&rigs);
     let names =
         |node: &mut Node| node.list().unwrap().into_iter().map(|it| it.name).collect::<String>();
 
@@ -152,6 +168,32 @@ fn volumes_are_found_among_several_targets() {
     drop(volumes);
     sh(&format!("printf new | farlane cp --force - '{}'", at("b")));
     assert_eq!(rigs[1].admin().describe("b").unwrap().size, 3);
+}
+
+fn a_name_on_two_targets_stays_one_volume() {
+    let mut rigs = two_targets(["twin", "twin"]);
+    let (mut bridge, brief) = (bridge_to(&rigs), Duration::from_millis(50));
+    let mut volume = Volume::open(&at("twin"), &options().reconnect(brief)).unwrap();
+    rigs[0].node.kill();
+    assert_eq!(kind(Volume::open(&at("twin"), &options().timeout(brief))), ErrorKind::Unreachable);
+
+    // A new bridge knows nothing of the first target, but the initiator knows its volume.
+    bridge.kill();
+    let _bridge = bridge_to(&rigs);
+    assert_eq!(kind(volume.write_at(0, &[0; 512])), ErrorKind::Unreachable);
+    rigs[0].start_node();
+    eventually("it came back", || volume.flush().is_ok());
+    assert_eq!([contents(&mut volume)[0], contents(&mut rigs[1].open("twin"))[0]], *b"ab");
+}
+
+fn a_hung_target_holds_up_no_other() {
+    let rigs = two_targets(["a", "b"]);
+    let bridge = bridge_to(&rigs);
+    rigs[0].node.signal(Signal::STOP);
+    assert_eq!(contents(&mut Volume::open(&at("b"), &options()).unwrap())[0], b'b');
+    assert_says(bridge.log(), "slow to answer");
+    rigs[0].node.signal(Signal::CONT);
+    assert_eq!(contents(&mut Volume::open(&at("a"), &options()).unwrap())[0], b'a');
 }
 
 fn each_death_is_reported_and_survived() {

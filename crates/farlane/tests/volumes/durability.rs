@@ -3,7 +3,7 @@
 use std::fs;
 use std::time::Duration;
 
-use farlane::store::{ErrorKind, Medium, Queue, Request};
+use farlane::store::{ErrorKind, Medium, Memory, Queue, Request};
 
 use crate::harness::*;
 
@@ -12,6 +12,8 @@ cases![
     power_cuts_under_a_direct_file,
     power_cuts_under_a_device,
     a_failed_flush_stands,
+    a_file_that_has_lost_its_name_is_not_called_durable,
+    a_slow_change_holds_up_no_draft,
     flushes_share_a_sync_and_hold_up_nothing_else,
     a_new_connection_waits_for_the_writes_of_the_old,
 ];
@@ -139,6 +141,39 @@ fn a_failed_flush_stands() {
     rig.start_node();
     assert_eq!(kind(volume.flush()), ErrorKind::WritesLost);
     volume.write_through_at(0, &[3; 512]).unwrap();
+}
+
+fn a_file_that_has_lost_its_name_is_not_called_durable() {
+    sh("truncate -s 4096 given other");
+    let rig = Rig::new(Way::SHM, "--data data --writable given");
+    let mut volume = rig.open("given");
+    fails("farlane cp far:///given given", 1, "a node is serving it");
+    volume.write_through_at(0, &[1; 512]).unwrap();
+    assert_eq!(fs::read("given").unwrap()[0], 1);
+    sh("mv other given");
+    assert_eq!(kind(volume.flush()), ErrorKind::FlushFailed);
+
+    // A removal that fails after the bytes are gone leaves no volume to write to.
+    drop(rig.create("own", MIB, Medium::File));
+    sh("rm data/volumes/own.json && mkdir data/volumes/own.json");
+    assert_eq!(kind(rig.admin().remove("own")), ErrorKind::Io);
+    assert_eq!(kind(rig.admin().describe("own")), ErrorKind::NotFound);
+}
+
+fn a_slow_change_holds_up_no_draft() {
+    let disk = Disk::new(MIB);
+    let rig = Rig::new(Way::SHM, &format!("--writable {}", Disk::PATH));
+    disk.platter().stalls = true;
+    std::thread::scope(|scope| {
+        let resize = scope.spawn(|| rig.admin().resize("disk", MIB as u64, false));
+        eventually("its sync began", || disk.platter().is_holding() || resize.is_finished());
+        let memory = Memory::new(MIB).unwrap();
+        let draft = Queue::draft("far:///", 512, Medium::File, &memory, &options());
+        let grown = draft.and_then(|mut draft| draft.resize(1024));
+        let was_held = !resize.is_finished();
+        disk.platter().release();
+        assert!(grown.is_ok() && was_held, "{grown:?}, {:?}", resize.join());
+    });
 }
 
 fn flushes_share_a_sync_and_hold_up_nothing_else() {

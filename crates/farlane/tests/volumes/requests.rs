@@ -151,7 +151,7 @@ fn a_whole_queue_of_long_requests_completes(way: Way) {
 }
 
 fn a_long_map_comes_in_parts(way: Way) {
-    let (rig, count) = (Rig::new(way, ""), MAX_EXTENTS as u64 + 3);
+    let (rig, count) = (Rig::new(way, "--memory-limit 3G"), MAX_EXTENTS as u64 + 3);
     for (name, medium) in [("memory", Medium::Memory), ("file", Medium::File)] {
         let (mut volume, mut queue) = (rig.create(name, 3 << 30, medium), rig.queue(name));
         assert_eq!(volume.map(0..3 << 30).unwrap().data, []);

@@ -8,6 +8,7 @@
 mod relay;
 mod search;
 mod setup;
+mod targets;
 
 use std::fmt;
 use std::sync::Arc;

@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 
+use super::targets::Targets;
 use crate::wire::control::{Request, Response};
 use crate::{Error, ErrorKind, VolumeInfo};
 
@@ -9,32 +10,24 @@ pub(super) struct Search {
     request: Request,
     /// The targets that are left, starting with the one that is being asked.
     targets: VecDeque<usize>,
+    /// The one that had the name last time. No other can stand in for it.
+    home: Option<usize>,
     /// For a request that makes a name: whether it is still being asked who has that name.
     probes: bool,
     volumes: Vec<VolumeInfo>,
-    /// While any target cannot be reached, nobody can say that a name is free.
-    unreachable: Option<Error>,
+    /// What to say if no target has the volume.
+    failure: Option<Error>,
 }
 
 impl Search {
     /// A draft that will have no name starts at the `turn`th target.
-    pub fn new(request: Request, count: usize, turn: usize) -> Self {
-        let mut targets: VecDeque<_> = (0..count).collect();
-        let probes = match &request {
-            Request::Configure { name, draft: Some(_), .. } if name.is_empty() => {
-                targets.rotate_left(turn % count);
-                false
-            }
-            Request::Configure { draft, .. } => draft.is_some(),
-            request => matches!(request, Request::Create { .. }),
-        };
-        Self {
-            request,
-            targets,
-            probes: probes && count > 1,
-            volumes: Vec::new(),
-            unreachable: None,
-        }
+    pub fn new(request: Request, targets: &Targets, turn: usize) -> Self {
+        let makes =
+            matches!(request, Request::Create { .. } | Request::Configure { draft: Some(_), .. });
+        let (is_named, home) = (!request.name().is_empty(), targets.home_of(request.name()));
+        let order = targets.in_order(if makes && !is_named { turn } else { 0 }, home);
+        let probes = makes && is_named && order.len() > 1;
+        Self { request, targets: order.into(), home, probes, volumes: Vec::new(), failure: None }
     }
 
     pub fn target(&self) -> usize {
@@ -43,40 +36,44 @@ impl Search {
 
     /// What to ask that target.
     pub fn question(&self) -> Request {
-        match &self.request {
-            Request::Configure { name, .. } | Request::Create { name, .. } if self.probes => {
-                Request::Describe { name: name.clone() }
-            }
-            request => request.clone(),
+        if self.probes {
+            Request::Describe { name: self.request.name().into() }
+        } else {
+            self.request.clone()
         }
+    }
+
+    /// Whether the other targets could answer in its place.
+    pub fn can_pass_over(&self) -> bool {
+        self.targets.len() > 1 && self.home != Some(self.target())
+    }
+
+    /// Leaves the target that is being asked for last.
+    pub fn pass_over(&mut self) {
+        self.targets.rotate_left(1);
     }
 
     /// Takes a target's response. `None` if there is another question to ask.
     pub fn answered(&mut self, response: Response) -> Option<Response> {
-        let not_found = match response {
-            Response::Volumes { volumes } => {
-                self.volumes.extend(volumes);
-                None
+        match response {
+            Response::Volumes { volumes } => self.volumes.extend(volumes),
+            Response::Failed { error } | Response::Leaving { error, .. } if doubt(&error) > 0 => {
+                if error.kind() == ErrorKind::Unreachable && self.home == Some(self.target()) {
+                    return Some(Response::Failed { error });
+                }
+                self.failure = self.failure.take().into_iter().chain([error]).max_by_key(doubt);
             }
-            Response::Failed { error } | Response::Leaving { error, .. }
-                if error.kind() == ErrorKind::Unreachable =>
-            {
-                self.unreachable = Some(error);
-                None
-            }
-            Response::Failed { error } if error.kind() == ErrorKind::NotFound => Some(error),
             _ if self.probes => return self.settle_on(self.target()),
             response => return Some(response),
-        };
+        }
         self.targets.pop_front();
         if !self.targets.is_empty() {
             return None;
         }
-        match (self.unreachable.take(), not_found) {
-            (None, _) if self.probes => self.settle_on(0),
-            (Some(error), _) | (None, Some(error)) => Some(Response::Failed { error }),
-            (None, None) => {
-                // The sort keeps the first target's volume first, which is the one that a name finds.
+        match self.failure.take() {
+            Some(error) if self.probes && error.kind() == ErrorKind::NotFound => self.settle_on(0),
+            Some(error) => Some(Response::Failed { error }),
+            None => {
                 self.volumes.sort_by(|a, b| a.name.cmp(&b.name));
                 self.volumes.dedup_by(|a, b| a.name == b.name);
                 Some(Response::Volumes { volumes: std::mem::take(&mut self.volumes) })
@@ -85,7 +82,18 @@ impl Search {
     }
 
     fn settle_on(&mut self, target: usize) -> Option<Response> {
-        (self.targets, self.probes, self.unreachable) = ([target].into(), false, None);
+        (self.targets, self.probes, self.failure) = ([target].into(), false, None);
         None
+    }
+}
+
+/// Ranks the failures after which another target may still have the volume; 0 for the others.
+/// While any target cannot be reached, nobody can say that a volume is gone or its name free.
+fn doubt(error: &Error) -> u8 {
+    match error.kind() {
+        ErrorKind::NotFound => 1,
+        ErrorKind::Replaced => 2,
+        ErrorKind::Unreachable => 3,
+        _ => 0,
     }
 }

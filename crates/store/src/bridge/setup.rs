@@ -1,18 +1,22 @@
 //! The bridge's control thread, which takes each initiator as far as `start`.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use farlane_fabric::{Address, ConnectionId, Descriptor, Domain, Event, Events, Import, Info};
 use farlane_fabric::{Op, Region, Rights};
 
 use super::relay::Order;
 use super::search::Search;
+use super::targets::Targets;
 use super::{End, Pair};
 use crate::crew::{Desk, Mailbox, least_busy};
 use crate::wire::control::{self, Request, Response, Stage};
 use crate::{Error, ErrorKind, Result, wire};
+
+/// How long a search waits for a target to answer before it tries the others first.
+const PROMPT: Duration = Duration::from_secs(1);
 
 pub(super) enum Notice {
     /// This relay has one pair fewer.
@@ -41,8 +45,9 @@ struct Upstream {
 
 pub(super) struct Setup {
     desk: Desk<Notice>,
-    /// Each with whether it was out of reach when last tried.
-    targets: Vec<(Address, bool)>,
+    targets: Targets,
+    /// The connections that a search will pass over unless they are open by these times.
+    dialled: VecDeque<(Instant, ConnectionId)>,
     clients: BTreeMap<ConnectionId, Client>,
     /// Whose each connection to a target is.
     owners: BTreeMap<ConnectionId, ConnectionId>,
@@ -53,19 +58,23 @@ pub(super) struct Setup {
 
 impl Setup {
     pub fn new(desk: Desk<Notice>, targets: &[Address], relays: Vec<Mailbox<Order>>) -> Self {
-        let targets = targets.iter().map(|address| (address.clone(), false)).collect();
+        let (targets, dialled) = (Targets::new(targets), VecDeque::new());
         let (clients, owners, loads) = (BTreeMap::new(), BTreeMap::new(), vec![0; relays.len()]);
-        Self { desk, targets, clients, owners, relays, loads, drafts: 0 }
+        Self { desk, targets, dialled, clients, owners, relays, loads, drafts: 0 }
     }
 
     pub fn run(mut self) {
         let mut events = Events::new();
         loop {
-            self.desk.poll(&mut events, None);
+            let due = self.dialled.front().map(|it| it.0.saturating_duration_since(Instant::now()));
+            self.desk.poll(&mut events, due);
             let mut started = Vec::new();
             (&mut events).for_each(|event| self.on_event(event, &mut started));
             // Only now, since a connection that moves must leave no event behind.
             started.into_iter().for_each(|id| self.hand_over(id));
+            while let Some((_, id)) = self.dialled.pop_front_if(|it| it.0 <= Instant::now()) {
+                self.pass_over(id);
+            }
             while let Ok(notice) = self.desk.orders.try_recv() {
                 match notice {
                     Notice::Ended(relay) => self.loads[relay] -= 1,
@@ -156,7 +165,7 @@ impl Setup {
             }
             request if client.stage == Stage::New => {
                 let is_draft = matches!(request, Request::Configure { draft: Some(_), .. });
-                client.search = Some(Search::new(request, self.targets.len(), self.drafts));
+                client.search = Some(Search::new(request, &self.targets, self.drafts));
                 self.drafts += usize::from(is_draft);
                 self.dial(client)
             }
@@ -167,23 +176,40 @@ impl Setup {
     /// Connects to the target that the client's search has come to.
     fn dial(&mut self, client: &mut Client) -> Result<()> {
         self.hang_up(client);
-        let target = client.search.as_ref().expect("it is searching").target();
+        let search = client.search.as_ref().expect("it is searching");
+        let target = search.target();
         let (domain, options) =
             (Domain::new()?, wire::dialling().relay(true).timeout(Duration::ZERO));
-        let id =
-            self.desk.poller.connect(&domain, &self.targets[target].0.to_string(), &options)?;
+        let address = self.targets.address(target).to_string();
+        let id = self.desk.poller.connect(&domain, &address, &options)?;
+        if search.can_pass_over() && !self.targets.is_away(target) {
+            self.dialled.push_back((Instant::now() + PROMPT, id));
+        }
         self.owners.insert(id, client.end.id);
         client.upstream = Some(Upstream { id, target, domain, end: None, memory: None });
         Ok(())
     }
 
+    /// Moves a search on if this connection of its is still not open.
+    fn pass_over(&mut self, connection: ConnectionId) {
+        let is_waiting = |it: &Client| it.upstream.as_ref().is_some_and(|it| it.end.is_none());
+        let owner =
+            self.owners.get(&connection).filter(|id| self.clients.get(id).is_some_and(is_waiting));
+        let Some(mut client) = owner.and_then(|id| self.clients.remove(id)) else { return };
+        let search = client.search.as_mut().expect("only a search connects");
+        self.targets
+            .note_silence(search.target(), &ErrorKind::Unreachable.because("it is slow to answer"));
+        search.pass_over();
+        match self.dial(&mut client) {
+            Ok(()) => _ = self.clients.insert(client.end.id, client),
+            Err(error) => self.dismiss(client, error),
+        }
+    }
+
     fn on_connected(&mut self, client: &mut Client, info: Arc<Info>) -> Result<()> {
         let upstream = client.upstream.as_mut().expect("it has an owner");
-        let (address, was_away) = &mut self.targets[upstream.target];
-        wire::check_target(&*address, &info)?;
-        if std::mem::take(was_away) {
-            tracing::warn!("the target {address} is back");
-        }
+        wire::check_target(self.targets.address(upstream.target), &info)?;
+        self.targets.note_answer(upstream.target);
         upstream.end = Some(End::new(upstream.id, info));
         let question = client.search.as_ref().expect("only a search connects").question();
         self.ask(client, &question)
@@ -211,6 +237,11 @@ impl Setup {
     }
 
     fn on_response(&mut self, client: &mut Client, response: Response) -> Result<()> {
+        if let (Some(upstream), Response::Configured { volume, .. } | Response::Volume { volume }) =
+            (&client.upstream, &response)
+        {
+            self.targets.note_home(&volume.name, upstream.target);
+        }
         match (&mut client.search, response) {
             (Some(search), response) => match search.answered(response) {
                 Some(response) => self.answer(client, response),
@@ -224,10 +255,7 @@ impl Setup {
 
     fn on_lost(&mut self, client: &mut Client, reason: Error) -> Result<()> {
         let upstream = client.upstream.as_ref().expect("it has an owner");
-        let (address, was_away) = &mut self.targets[upstream.target];
-        if !std::mem::replace(was_away, true) {
-            tracing::warn!("the target {address} is out of reach: {reason}");
-        }
+        self.targets.note_silence(upstream.target, &reason);
         let kind = if upstream.end.is_some() { ErrorKind::Unreachable } else { reason.kind() };
         let error = kind.because(format_args!("the bridge cannot reach its target: {reason}"));
         self.on_response(client, Response::leaving(error))
@@ -259,7 +287,7 @@ impl Setup {
         else {
             return;
         };
-        let address = self.targets[upstream.target].0.clone();
+        let address = self.targets.address(upstream.target).clone();
         let pair = Box::new(Pair { initiator, target, address, _memory: upstream.memory });
         let relay = least_busy(&self.loads);
         self.loads[relay] += 1;

@@ -208,14 +208,15 @@ impl Link {
         self.info = Some(info);
         self.origin.generation += 1;
         let (name, draft, origin) = (self.address.name().into(), self.draft, self.origin);
-        self.ask(&Request::Configure { name, draft, origin }, Phase::Configuring);
+        let id = self.volume.as_ref().filter(|_| draft.is_none()).map(|it| it.0.id.clone());
+        self.ask(&Request::Configure { name, id, draft, origin }, Phase::Configuring);
         Ok(())
     }
 
     fn on_response(&mut self, response: Response) -> Result<Option<News>> {
         match (self.phase, response) {
             (Phase::Configuring, Response::Configured { volume, incarnation }) => {
-                let news = self.compare(&volume, incarnation)?;
+                let news = self.compare(&volume, incarnation);
                 self.volume = Some((volume, incarnation));
                 let descriptor = self.memory.descriptor().to_string();
                 self.ask(&Request::Connect { descriptor }, Phase::Connecting);
@@ -236,16 +237,10 @@ impl Link {
     }
 
     /// How a volume that has just been opened differs from the one before.
-    fn compare(&self, volume: &VolumeInfo, incarnation: u64) -> Result<Option<News>> {
-        let Some((old, old_incarnation)) = &self.volume else { return Ok(None) };
-        if old.id != volume.id && self.draft.is_none() {
-            return Err(ErrorKind::Replaced.because(format_args!(
-                "{:?} is no longer the volume that was opened; open it again",
-                old.name
-            )));
-        }
+    fn compare(&self, volume: &VolumeInfo, incarnation: u64) -> Option<News> {
+        let (old, old_incarnation) = self.volume.as_ref()?;
         let is_the_same = old.id == volume.id;
-        Ok((*old_incarnation != incarnation).then_some(News::Restarted { is_the_same }))
+        (*old_incarnation != incarnation).then_some(News::Restarted { is_the_same })
     }
 
     /// Ends the connection. What comes next depends on whether another could do better.

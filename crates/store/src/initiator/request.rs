@@ -46,6 +46,9 @@ impl Request {
 
     /// Makes durable every change to the volume that completed before this was pushed, on
     /// whichever queue.
+    ///
+    /// What a killed target had lost by then is reported only to the queue that wrote it. So a
+    /// program that writes on several queues flushes each of them.
     pub fn flush() -> Self {
         Self::on(Operation::Flush, 0..0)
     }

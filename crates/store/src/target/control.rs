@@ -1,7 +1,7 @@
 //! The control thread: it accepts connections and answers everything but I/O.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, mpsc};
+use std::sync::Arc;
 
 use farlane_fabric::{ConnectionId, Descriptor, Detached, Event, Events, Import, Info};
 use farlane_fabric::{ListenerId, Op, Rights};
@@ -9,6 +9,7 @@ use farlane_fabric::{ListenerId, Op, Rights};
 use super::Session;
 use super::worker::{Fence, Order};
 use crate::crew::{Desk, Mailbox, least_busy};
+use crate::limits::DISK_THREADS;
 use crate::outlet::Outlet;
 use crate::volume::{Catalog, Opened, Threads};
 use crate::wire::control::{self, Draft, Origin, Request, Response, Stage};
@@ -54,8 +55,10 @@ pub(super) struct Control {
     listener: Option<ListenerId>,
     clients: BTreeMap<ConnectionId, Client>,
     catalog: Arc<Catalog>,
-    /// Makes the changes to the catalog, which may wait for the disk.
+    /// Makes the changes to the catalog, one at a time. They may wait for the disk.
     clerk: Threads,
+    /// Make and delete drafts, which concern nobody else and so need not wait for the clerk.
+    aides: Threads,
     workers: Vec<Mailbox<Order>>,
     /// How many queues each worker has.
     loads: Vec<usize>,
@@ -68,8 +71,9 @@ impl Control {
         catalog: Arc<Catalog>,
         workers: Vec<Mailbox<Order>>,
     ) -> Self {
-        let (clients, clerk, loads) = (BTreeMap::new(), Threads::new(1), vec![0; workers.len()]);
-        Self { desk, listener: Some(listener), clients, catalog, clerk, workers, loads }
+        let (clients, loads) = (BTreeMap::new(), vec![0; workers.len()]);
+        let (clerk, aides) = (Threads::new(1), Threads::new(DISK_THREADS));
+        Self { desk, listener: Some(listener), clients, catalog, clerk, aides, workers, loads }
     }
 
     pub fn run(mut self) -> Result<()> {
@@ -179,12 +183,13 @@ impl Control {
         let own = || volume.expect("the stage has a volume");
         let one = |volume| Response::Volume { volume };
         let response = match request {
-            Request::Configure { name, draft: None, origin } => {
-                let volume = self.catalog.find(&name).and_then(|volume| volume.open());
+            Request::Configure { name, id: identity, draft: None, origin } => {
+                let volume = self.catalog.find_again(&name, identity.as_deref());
+                let volume = volume.and_then(|volume| volume.open());
                 volume.map(|volume| self.configure(id, origin, volume))
             }
             Request::Configure { draft: Some(draft), origin, .. } => {
-                return self.change(move |catalog| {
+                return self.hand(&self.aides, move |catalog| {
                     Notice::Drafted(id, origin, catalog.draft(draft).and_then(|it| it.open()))
                 });
             }
@@ -197,16 +202,17 @@ impl Control {
             Request::Destroy => {
                 let client = self.clients.get_mut(&id).expect("it was just found");
                 (client.volume, client.memory) = (None, None);
-                let volume = own();
-                return self.answer_later(id, move |_| {
+                let volume = Arc::clone(&**own());
+                return self.hand(&self.aides, move |_| {
                     drop(volume);
-                    Ok(Response::Done)
+                    Notice::Answer(id, Ok(Response::Done))
                 });
             }
             Request::Truncate { size } => {
                 let volume = own();
-                return self.answer_later(id, move |_| {
-                    volume.resize(size, 1).map(|()| one(volume.info()))
+                let threads = if volume.is_draft() { &self.aides } else { &self.clerk };
+                return self.hand(threads, move |_| {
+                    Notice::Answer(id, volume.resize(size, 1).map(|()| one(volume.info())))
                 });
             }
             Request::Publish { name, replace } => {
@@ -230,9 +236,9 @@ impl Control {
         self.answer(id, response);
     }
 
-    fn change(&self, work: impl FnOnce(&Catalog) -> Notice + Send + 'static) {
+    fn hand(&self, to: &Threads, work: impl FnOnce(&Catalog) -> Notice + Send + 'static) {
         let (catalog, control) = (self.catalog.clone(), self.desk.mailbox.clone());
-        self.clerk.run(move || control.post(work(&catalog)));
+        to.run(move || control.post(work(&catalog)));
     }
 
     fn answer_later(
@@ -240,7 +246,7 @@ impl Control {
         id: ConnectionId,
         work: impl FnOnce(&Catalog) -> Result<Response> + Send + 'static,
     ) {
-        self.change(move |catalog| Notice::Answer(id, work(catalog)));
+        self.hand(&self.clerk, move |catalog| Notice::Answer(id, work(catalog)));
     }
 
     fn answer(&mut self, id: ConnectionId, response: Result<Response>) {
@@ -307,9 +313,12 @@ impl Control {
         }
     }
 
-    /// The last hold on a draft deletes it, which can take long.
-    fn release(&self, volume: Arc<Opened>) {
-        self.clerk.run(move || drop(volume));
+    /// The last hold on a draft deletes it, which can take long. Any other volume is let go here,
+    /// so that a removal that follows frees its memory at once.
+    fn release(&self, opened: Arc<Opened>) {
+        if opened.is_draft() {
+            self.aides.run(move || drop(opened));
+        }
     }
 
     fn dismiss(&mut self, id: ConnectionId, error: Error) {
@@ -329,10 +338,10 @@ impl Control {
 
     /// With no request left anywhere, flushes and says goodbye.
     fn leave(mut self) -> Result<()> {
-        let (tell, hear) = mpsc::channel::<()>();
-        self.clerk.run(move || drop(tell));
-        let _ = hear.recv();
+        self.clerk.wait();
+        self.aides.wait();
         self.take_notices();
+        self.aides.wait();
         let results: Vec<_> = self.catalog.all().iter().map(|volume| volume.flush()).collect();
         for (&id, client) in &mut self.clients {
             let flushed = (client.volume.as_ref())

@@ -219,7 +219,9 @@ impl Queue {
         }
         let mapped = self.mapping.map(|start| start.wrapping_add(request.memory as usize));
         mapped
-            .filter(|&bytes| carried.is_empty() && self.session.volume.takes(bytes))
+            .filter(|&bytes| {
+                carried.is_empty() && self.session.volume.takes(request.operation, bytes)
+            })
             .unwrap_or_default()
     }
 

@@ -77,6 +77,17 @@ impl Catalog {
         lock(&self.volumes).get(name).cloned().unwrap_or_else(|| Err(not_found(name)))
     }
 
+    /// The volume of this name, provided that it has the identity `id`, if one is given.
+    pub fn find_again(&self, name: &str, id: Option<&str>) -> Entry {
+        let volume = self.find(name)?;
+        if id.is_some_and(|id| id != volume.info().id) {
+            return Err(ErrorKind::Replaced.because(format_args!(
+                "{name:?} is no longer the volume that was opened; open it again"
+            )));
+        }
+        Ok(volume)
+    }
+
     pub fn all(&self) -> Vec<Arc<Volume>> {
         lock(&self.volumes).values().flatten().cloned().collect()
     }
@@ -99,9 +110,13 @@ impl Catalog {
         lock(&self.volumes).iter().map(describe).collect()
     }
 
+    fn is_on_disk(&self, name: &str) -> bool {
+        self.directory.as_ref().is_some_and(|directory| directory.has(name))
+    }
+
     fn check_vacant(&self, name: &str) -> Result<()> {
         check_name(name)?;
-        let is_on_disk = self.directory.as_ref().is_some_and(|directory| directory.has(name));
+        let is_on_disk = self.is_on_disk(name);
         let volumes = lock(&self.volumes);
         if volumes.contains_key(name) || is_on_disk {
             Err(ErrorKind::Exists.because(format_args!(
@@ -146,7 +161,7 @@ impl Catalog {
 
     /// Makes a draft durable and gives it a name, all at once or not at all.
     pub fn publish(&self, volume: &Arc<Volume>, name: &str, replace: bool) -> Result<VolumeInfo> {
-        if !lock(&volume.state).name.is_empty() {
+        if !volume.is_draft() {
             return Err(ErrorKind::Invalid.because("the volume has a name already"));
         }
         let old = if replace { self.owned(name)? } else { None };
@@ -161,11 +176,14 @@ impl Catalog {
             (None, Some(directory)) if directory.has(name) => directory.remove(name),
             _ => Ok(()),
         };
-        if placed.is_err() && draft.as_ref().is_none_or(|draft| draft.0.exists()) {
-            lock(&volume.state).draft = draft;
-            return placed.map(|()| volume.info());
+        if let Err(error) = &placed {
+            if draft.as_ref().map_or_else(|| self.is_on_disk(name), |draft| draft.0.exists()) {
+                lock(&volume.state).draft = draft;
+                return Err(error.clone());
+            }
+            // It is the volume now, but a power cut could still take its name away.
+            volume.file().into_iter().for_each(|file| file.fail_flushes(error));
         }
-        // Once renamed it is the volume, even if the directory could not be flushed.
         lock(&volume.state).name = name.into();
         lock(&self.volumes).insert(name.into(), Ok(volume.clone()));
         claim.into_iter().for_each(super::Claim::keep);
@@ -187,12 +205,14 @@ impl Catalog {
     pub fn remove(&self, name: &str) -> Result<()> {
         let entry = self.owned(name)?.ok_or_else(|| not_found(name))?;
         let claim = entry.as_ref().ok().map(|volume| volume.claim(0)).transpose()?;
-        if !entry.as_ref().is_ok_and(|volume| volume.file().is_none()) {
-            self.directory()?.remove(name)?;
+        let is_in_memory = entry.as_ref().is_ok_and(|volume| volume.file().is_none());
+        let removed = if is_in_memory { Ok(()) } else { self.directory()?.remove(name) };
+        // A volume whose bytes have no name any more must take no writes, whatever else failed.
+        if removed.is_ok() || !self.is_on_disk(name) {
+            lock(&self.volumes).remove(name);
+            claim.into_iter().for_each(super::Claim::keep);
         }
-        lock(&self.volumes).remove(name);
-        claim.into_iter().for_each(super::Claim::keep);
-        Ok(())
+        removed
     }
 
     /// The entry of this name, unless it is not the target's to delete.

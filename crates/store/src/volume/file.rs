@@ -18,7 +18,7 @@ use super::flush::{Flushes, Waiter};
 use crate::error::During;
 use crate::limits::{LOCK_WAIT, SECTOR};
 use crate::wire::io::{Operation, Outcome, Request};
-use crate::{ErrorKind, Medium, Result};
+use crate::{Error, ErrorKind, Medium, Result};
 
 /// Whether files and devices are used through the page cache, or with `O_DIRECT`.
 ///
@@ -49,6 +49,7 @@ pub(super) struct FileStore {
     file: File,
     size: AtomicU64,
     is_device: bool,
+    had_name: bool,
     /// On tmpfs no call blocks, and handing one to another thread costs many times the call.
     is_in_memory: bool,
     direct: AtomicBool,
@@ -77,8 +78,16 @@ impl FileStore {
         if cache == Cache::Off && !direct {
             tracing::warn!("{path:?} takes no direct I/O in sectors of {SECTOR}, so it is cached");
         }
-        let (size, direct) = (size.into(), direct.into());
-        Ok(Self { file, size, is_device, is_in_memory, direct, flushes: Flushes::default() })
+        let (size, direct, had_name) = (size.into(), direct.into(), has_name(&file));
+        Ok(Self {
+            file,
+            size,
+            is_device,
+            had_name,
+            is_in_memory,
+            direct,
+            flushes: Flushes::default(),
+        })
     }
 
     #[inline]
@@ -205,14 +214,22 @@ impl FileStore {
             self.file.sync_data().map_err(|error| {
                 // The cache may hold what the disk never took, and reads must show the disk.
                 let _ = fs::fadvise(&self.file, 0, None, fs::Advice::DontNeed);
-                let error = ErrorKind::FlushFailed.because(format_args!(
-                    "the volume's disk failed a flush: {error}; writes since the last good one \
-                     may be lost, so mend the disk, restart the node and write them again"
-                ));
+                flush_failed(&error)
+            })?;
+            if self.had_name && !has_name(&self.file) {
+                let error = ErrorKind::FlushFailed.because(
+                    "another program has deleted or replaced the volume's file, so nothing in it \
+                     outlasts the node; save it with `farlane cp` first",
+                );
                 tracing::error!("{error}");
-                error
-            })
+                return Err(error);
+            }
+            Ok(())
         });
+    }
+
+    pub fn fail_flushes(&self, cause: &Error) {
+        self.flushes.fail(flush_failed(cause));
     }
 
     pub fn flush_and_wait(&self) -> Result<()> {
@@ -233,6 +250,21 @@ impl FileStore {
         self.size.store(size, Ordering::Release);
         Ok(())
     }
+}
+
+fn flush_failed(cause: &dyn std::fmt::Display) -> Error {
+    let error = ErrorKind::FlushFailed.because(format_args!(
+        "the volume's disk failed a flush: {cause}; writes since the last good one may be lost, \
+         so mend the disk, restart the node and write them again"
+    ));
+    tracing::error!("{error}");
+    error
+}
+
+/// It asks for no times, since to read one makes the next write log a new one.
+fn has_name(file: &File) -> bool {
+    let flags = AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC;
+    !fs::statx(file, "", flags, StatxFlags::NLINK).is_ok_and(|it| it.stx_nlink == 0)
 }
 
 fn takes_direct_sectors(file: &File) -> bool {

@@ -25,6 +25,11 @@ impl Flushes {
         lock(&self.0).failure.clone()
     }
 
+    /// Makes every later sync fail, unless one has already.
+    pub fn fail(&self, error: Error) {
+        lock(&self.0).failure.get_or_insert(error);
+    }
+
     /// Tells `waiter` the result of a sync that begins after this call does. If none is running,
     /// this thread runs them until nobody waits.
     pub fn join(&self, waiter: Waiter, sync: impl Fn() -> Result<()>) {
@@ -37,7 +42,7 @@ impl Flushes {
             let (waiters, failure) = (std::mem::take(&mut state.waiting), state.failure.clone());
             drop(state);
             let result = failure.map_or_else(&sync, Err);
-            lock(&self.0).failure = result.clone().err();
+            result.clone().unwrap_or_else(|error| self.fail(error));
             waiters.into_iter().for_each(|waiter| waiter(result.clone()));
             state = lock(&self.0);
         }

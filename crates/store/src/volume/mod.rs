@@ -23,7 +23,7 @@ pub(crate) use memory::default_limit;
 pub(crate) use threads::Threads;
 
 use crate::limits::{DISK_THREADS, MAX_EXTENTS, SECTOR};
-use crate::wire::io::{Outcome, Request};
+use crate::wire::io::{Operation, Outcome, Request};
 use crate::{ErrorKind, Map, Medium, Result, VolumeInfo, lock};
 
 /// A checked request, and where its bytes are in this process.
@@ -112,10 +112,12 @@ impl Volume {
         }
     }
 
-    /// Whether a job's bytes may be at this address. Direct I/O needs them aligned.
+    /// Whether a job's bytes may be at this address. Direct I/O needs them aligned. So does a
+    /// cached write, which a kill can end where a page of its source does, within a sector.
     #[inline]
-    pub fn takes(&self, bytes: *const u8) -> bool {
-        bytes.addr().is_multiple_of(SECTOR as usize) || self.file().is_none_or(|it| !it.is_direct())
+    pub fn takes(&self, operation: Operation, bytes: *const u8) -> bool {
+        bytes.addr().is_multiple_of(SECTOR as usize)
+            || self.file().is_none_or(|it| operation == Operation::Read && !it.is_direct())
     }
 
     /// Starts to fetch some of what a request will touch, so that it need not wait for memory.
@@ -142,9 +144,13 @@ impl Volume {
     }
 
     /// The file on which io_uring can do the whole of a job, if there is one.
+    ///
+    /// A direct read in a ring outlives a killed target. Where the lock on the file is shared, the
+    /// next target would not wait for it, and it could land in memory that is in use again.
     pub fn descriptor_for(&self, job: &Job) -> Option<RawFd> {
         let Request { operation, through, .. } = job.request;
-        self.file().filter(|_| operation.moves_data() && !through).map(FileStore::descriptor)
+        let file = self.file().filter(|file| !(self.read_only && file.is_direct()));
+        file.filter(|_| operation.moves_data() && !through).map(FileStore::descriptor)
     }
 
     /// Does any job on another thread, and then calls `done` there.
@@ -178,7 +184,11 @@ impl Volume {
 
     /// Whether what has been flushed will be there after a restart.
     pub fn lasts(&self) -> bool {
-        self.file().is_some() && !lock(&self.state).name.is_empty()
+        self.file().is_some() && !self.is_draft()
+    }
+
+    pub fn is_draft(&self) -> bool {
+        lock(&self.state).name.is_empty()
     }
 
     /// Counts one more queue as having it open.

@@ -52,6 +52,14 @@ impl Threads {
             Err(_) => {}
         }
     }
+
+    /// Blocks until all the work that has been given is done.
+    pub fn wait(&self) {
+        let is_done = |state: &State| state.waiting.is_empty() && state.idle == state.threads;
+        while !is_done(&lock(&self.0.state)) {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+    }
 }
 
 impl Shared {

@@ -13,6 +13,8 @@ pub(crate) enum Request {
     Configure {
         #[serde(default)]
         name: String,
+        /// The identity that the volume must have, if it has been opened before.
+        id: Option<String>,
         draft: Option<Draft>,
         #[serde(flatten)]
         origin: Origin,
@@ -51,6 +53,22 @@ pub(crate) enum Request {
     Remove {
         name: String,
     },
+}
+
+impl Request {
+    /// The volume that it names, which is empty if it names none.
+    pub fn name(&self) -> &str {
+        use Request::*;
+        match self {
+            Configure { name, .. }
+            | Publish { name, .. }
+            | Describe { name }
+            | Create { name, .. }
+            | Resize { name, .. }
+            | Remove { name } => name,
+            Connect { .. } | Start | Stop | Destroy | Truncate { .. } | List => "",
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]

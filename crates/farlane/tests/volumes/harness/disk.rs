@@ -2,9 +2,9 @@
 
 use std::ffi::OsStr;
 use std::sync::{Arc, Mutex, MutexGuard};
-use std::time::{Duration, UNIX_EPOCH};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use fuser::{BackgroundSession, FileAttr, FileType, Filesystem, Request};
+use fuser::{BackgroundSession, FileAttr, FileType, Filesystem, Request, TimeOrNow};
 use fuser::{ReplyAttr, ReplyData, ReplyEmpty, ReplyEntry, ReplyOpen, ReplyWrite};
 
 use super::{need, sh, shell, skip};
@@ -150,6 +150,28 @@ impl Filesystem for Files {
 
     fn getattr(&mut self, _: &Request, ino: u64, _: Option<u64>, reply: ReplyAttr) {
         reply.attr(&FOR_EVER, &self.attributes(ino));
+    }
+
+    /// Its size never changes.
+    fn setattr(
+        &mut self,
+        request: &Request,
+        ino: u64,
+        _: Option<u32>,
+        _: Option<u32>,
+        _: Option<u32>,
+        _: Option<u64>,
+        _: Option<TimeOrNow>,
+        _: Option<TimeOrNow>,
+        _: Option<SystemTime>,
+        _: Option<u64>,
+        _: Option<SystemTime>,
+        _: Option<SystemTime>,
+        _: Option<SystemTime>,
+        _: Option<u32>,
+        reply: ReplyAttr,
+    ) {
+        self.getattr(request, ino, None, reply);
     }
 
     fn open(&mut self, _: &Request, _: u64, _: i32, reply: ReplyOpen) {

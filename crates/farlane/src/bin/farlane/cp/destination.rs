@@ -1,6 +1,6 @@
 //! A file that appears whole or not at all.
 
-use std::fs::{self, File};
+use std::fs::{self, File, TryLockError};
 use std::io;
 use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::fs::{FileTypeExt, OpenOptionsExt, PermissionsExt};
@@ -15,6 +15,20 @@ pub struct Destination {
     path: Option<PathBuf>,
     /// Its name until then, on a file system that cannot make a file with none.
     partial: Option<TempPath>,
+    /// The file that it will replace, whose lock keeps a node from serving it meanwhile.
+    _old: Option<File>,
+}
+
+/// Opening what is there refuses a file that is not this user's to overwrite.
+fn open_unless_served(path: &Path) -> io::Result<File> {
+    let file = File::options().write(true).open(path)?;
+    if let Err(TryLockError::WouldBlock) = file.try_lock_shared() {
+        return Err(io::Error::other(
+            "a node is serving it, or another program has locked it; copy to its far:// address \
+             with --force, or stop that program",
+        ));
+    }
+    Ok(file)
 }
 
 fn partial_names() -> tempfile::Builder<'static, 'static> {
@@ -33,16 +47,16 @@ impl Destination {
             file: io::stdout().as_fd().try_clone_to_owned()?.into(),
             path: None,
             partial: None,
+            _old: None,
         })
     }
 
     pub fn create(path: &Path) -> io::Result<Self> {
-        // Opening what is there refuses a file that is not this user's to overwrite.
-        let (path, permissions) = match File::options().write(true).open(path) {
+        let (path, old) = match open_unless_served(path) {
             Ok(file) if !file.metadata()?.is_file() => {
-                return Ok(Self { file, path: None, partial: None });
+                return Ok(Self { file, path: None, partial: None, _old: None });
             }
-            Ok(file) => (fs::canonicalize(path)?, Some(file.metadata()?.permissions())),
+            Ok(file) => (fs::canonicalize(path)?, Some(file)),
             Err(error) if error.kind() == io::ErrorKind::NotFound => (path.into(), None),
             Err(error) => return Err(error),
         };
@@ -60,8 +74,10 @@ impl Destination {
             }
             Err(error) => return Err(error),
         };
-        permissions.map_or(Ok(()), |permissions| file.set_permissions(permissions))?;
-        Ok(Self { file, path: Some(path), partial })
+        if let Some(old) = &old {
+            file.set_permissions(old.metadata()?.permissions())?;
+        }
+        Ok(Self { file, path: Some(path), partial, _old: old })
     }
 
     /// Whether it is a new file, and not a pipe or a device.
