@@ -7,13 +7,16 @@ use rustix::io::Errno;
 
 use super::{Capabilities, Link, SYSTEM_CALL_COST, read_by_copy};
 use crate::limits::REQUEST_RANGES;
-use crate::memory::{Buffer, Gather, Span};
+use crate::memory::{Buffer, Gather, Heap, Span};
 use crate::sys::{fork::PrivateFd, socket};
 use crate::wire::frame::HEADER;
 use crate::{Error, Result};
 
 /// What one system call can bring in of small frames.
 const BUFFER: usize = 128 << 10;
+
+/// A buffer that one thread takes is often given back by another, where they would pile up.
+const SPARE_BUFFERS: usize = 4;
 
 /// A payload with this much still to come is worth a system call of its own.
 const DIRECT_FROM: usize = 16 << 10;
@@ -170,8 +173,9 @@ impl Link for Tcp {
 
     fn park(&mut self, wants_room: bool) -> bool {
         let idle = self.unread.is_empty() && !self.readable && !(wants_room && self.writable);
-        if idle {
-            (self.buffer, self.unread) = (None, Span::EMPTY);
+        if idle && self.buffer.take().is_some() {
+            self.unread = Span::EMPTY;
+            Heap::keep_only(SPARE_BUFFERS, BUFFER);
         }
         idle
     }

@@ -53,6 +53,16 @@ impl Heap {
             .map_or_else(|| Self::zeroed(class.map_or(len, |class| SMALLEST << class)), Ok)
     }
 
+    /// Frees all but `most` of this thread's spares of one size.
+    pub fn keep_only(most: usize, len: usize) {
+        let Some(class) = class_of(len) else { return };
+        let _ = SPARES.try_with(|spares| {
+            let Spares { classes, bytes } = &mut *spares.borrow_mut();
+            *bytes -= classes[class].len().saturating_sub(most) * (SMALLEST << class);
+            classes[class].truncate(most);
+        });
+    }
+
     pub fn zeroed(len: usize) -> Result<Self> {
         u8::new_vec_zeroed(len)
             .map(Self)
