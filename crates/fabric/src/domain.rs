@@ -22,6 +22,7 @@ struct Inner {
     grants: Mutex<HashMap<RemoteKey, Arc<Grant>>>,
     /// What lanes keep for the domain, such as its place on each device.
     attachments: Mutex<Vec<Arc<dyn Any + Send + Sync>>>,
+    tenants: Mutex<HashMap<String, Domain>>,
     generation: Generation,
 }
 
@@ -40,6 +41,7 @@ impl Domain {
             issuer,
             grants: Mutex::default(),
             attachments: Mutex::default(),
+            tenants: Mutex::default(),
             generation,
         })))
     }
@@ -65,6 +67,17 @@ impl Domain {
     /// Starts a region with a choice of addressing and pages.
     pub fn region(&self, rights: Rights) -> RegionBuilder {
         RegionBuilder::new(self, rights)
+    }
+
+    /// The domain that this one's listeners put a [tenant](crate::Peer::tenant) in.
+    ///
+    /// A tenant reaches only regions and [windows](Region::window_in) of its own domain, and a
+    /// [published](Self::publish) one that its credential names. So another's descriptor is of no
+    /// use to it. Local keys of both domains work on its connections.
+    pub fn tenant(&self, name: &str) -> Result<Self> {
+        self.check_ours()?;
+        let fresh = Self::new()?;
+        Ok(lock(&self.0.tenants).entry(name.into()).or_insert(fresh).clone())
     }
 
     #[inline]

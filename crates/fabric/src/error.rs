@@ -92,7 +92,7 @@ pub enum Error {
     #[error("{0} is taken by another listener; stop it or choose another")]
     InUse(Box<str>),
 
-    /// One end did not admit the other.
+    /// One end did not admit the other, or its credential does not allow this.
     #[error("refused: {0}")]
     Refused(Box<str>),
 
@@ -138,6 +138,20 @@ pub enum Error {
 impl Error {
     pub(crate) fn invalid(text: impl Into<Box<str>>) -> Self {
         Self::Invalid(text.into())
+    }
+
+    pub(crate) fn refused(text: impl std::fmt::Display) -> Self {
+        Self::Refused(text.to_string().into())
+    }
+
+    pub(crate) fn expelled() -> Self {
+        Self::refused(
+            "the credential is revoked, so the peer has ended the connection; get a new one",
+        )
+    }
+
+    pub(crate) fn read_only() -> Self {
+        Self::refused("the credential is read-only here; get one that may write")
     }
 
     pub(crate) fn system(action: impl Into<Box<str>>, errno: Errno) -> Self {

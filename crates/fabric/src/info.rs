@@ -3,6 +3,7 @@
 use std::fmt;
 use std::net::SocketAddr;
 
+use crate::auth::{Access, Identity, Resource};
 use crate::{Capabilities, Lane};
 
 /// The facts that were settled when a connection was made.
@@ -13,6 +14,8 @@ pub struct Info {
     pub peer: Peer,
     /// The lane that the connection took.
     pub lane: Lane,
+    /// Whether its payloads are in TLS, as they are on the tcp lane with a credential.
+    pub encrypted: bool,
     /// Why it took no faster one, if there is a faster one.
     pub why_not_faster: Option<String>,
     /// The RDMA device or libfabric provider that this end uses, if any.
@@ -30,7 +33,7 @@ pub struct Info {
     pub credit: u64,
 }
 
-/// Who is at the other end, as this host's kernel reports it.
+/// Who is at the other end, as this host's kernel reports it and as it has proved.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Peer {
@@ -40,11 +43,27 @@ pub struct Peer {
     pub pid: Option<u32>,
     /// Its address, if it came by TCP.
     pub address: Option<SocketAddr>,
+    /// The credential that it has shown, if both ends have one, and then those of the peers that
+    /// it [acts for](crate::Options::on_behalf_of).
+    pub credentials: Vec<Identity>,
+}
+
+impl Peer {
+    /// The first tenant that its credentials name. A peer that is no tenant may use everything.
+    pub fn tenant(&self) -> Option<&str> {
+        self.credentials.iter().find_map(Identity::tenant)
+    }
+
+    /// How far it may use the thing of this name: as far as all its credentials allow.
+    pub fn access(&self, resource: Resource, name: &str) -> Access {
+        self.credentials.iter().map(|it| it.access(resource, name)).fold(Access::Write, Access::min)
+    }
 }
 
 impl fmt::Display for Peer {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let parts = [
+            self.tenant().map(|tenant| format!("tenant {tenant}")),
             self.address.map(|address| address.to_string()),
             self.pid.map(|pid| format!("process {pid}")),
             self.uid.map(|uid| format!("user {uid}")),

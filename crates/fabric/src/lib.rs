@@ -29,6 +29,7 @@
 //! | offer memory | [`Domain`], [`Region`], [`Window`], [`Descriptor`] |
 //! | reach one region with plain calls | [`Domain::publish`], [`Domain::open`] |
 //! | exchange messages with plain calls | [`Domain::listen`], [`Domain::connect`] |
+//! | admit peers on a network | the module [`auth`], [`Peer`], [`Domain::tenant`] |
 //! | do either in async code | the module `tokio`, behind the feature of that name |
 //! | serve many peers, or keep many operations in flight | [`Poller`], [`Op`], [`Event`] |
 //!
@@ -36,12 +37,13 @@
 //!
 //! From the top down: `blocking` and `tokio` wrap a `poller`, which runs handshakes (`setup`) and
 //! open connections (`session`). A session speaks the frames of `wire` over one of the `lanes`,
-//! and checks keys in `region`. Beneath all are `memory` and `sys`.
+//! and checks keys in `region`. A handshake checks credentials in `auth`. Beneath all are `memory` and `sys`.
 
 #[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
 compile_error!("farlane runs on 64-bit Linux only");
 
 mod address;
+pub mod auth;
 mod blocking;
 pub mod counters;
 mod domain;

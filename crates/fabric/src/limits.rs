@@ -39,8 +39,20 @@ pub const SILENCE: Duration = Duration::from_secs(10);
 /// How long a peer that connected has to finish its handshake.
 pub const HANDSHAKE_TIME: Duration = Duration::from_secs(10);
 
-/// The most unfinished handshakes on one poller. Past it, the oldest makes way.
+/// The most unfinished handshakes on one poller. Past it, the host that has the most loses its oldest.
 pub const MAX_HANDSHAKES: usize = 256;
+
+/// The permits of one credential, each some 20 bytes more than its pattern. They ride in handshakes.
+pub const MAX_PERMIT_BYTES: usize = 8 << 10;
+
+/// The credentials that one authority may issue, and that one credential may revoke.
+pub const MAX_ISSUED: usize = 65_536;
+
+/// The longest text of a credential, which has about 700 bytes for each one that it has issued.
+pub const MAX_CREDENTIAL_BYTES: usize = 64 << 20;
+
+/// How soon a change to a credential's file takes effect on connections that are open.
+pub const RELOAD_WITHIN: Duration = Duration::from_millis(500);
 
 /// Connections that have ended and whose last events the program has not taken. Past it, a
 /// poller accepts no more peers.
@@ -50,7 +62,7 @@ pub const MAX_UNCOLLECTED: usize = 1024;
 pub const LINGER: Duration = Duration::from_secs(5);
 
 /// The longest handshake message, which leaves room for fields to come.
-pub(crate) const MAX_HANDSHAKE_BYTES: usize = 16 << 10;
+pub(crate) const MAX_HANDSHAKE_BYTES: usize = 32 << 10;
 
 /// Requests that a peer may leave unanswered, which bounds the replies held for it.
 pub(crate) const MAX_REQUESTS: usize = 1024;

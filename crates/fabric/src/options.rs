@@ -6,7 +6,7 @@ use crate::limits::{
     CREDIT_BYTES, CREDIT_MESSAGES, MAX_CREDIT, MAX_GREETING, MAX_MESSAGE, SILENCE, TICK,
 };
 use crate::wire::handshake::Terms;
-use crate::{Error, Result};
+use crate::{Error, Peer, RemoteKey, Result};
 
 /// Settings for one connection, or for all that a listener accepts.
 #[derive(Clone, Debug)]
@@ -21,6 +21,10 @@ pub struct Options {
     pub(crate) paused: bool,
     pub(crate) any_name: bool,
     pub(crate) relay: bool,
+    pub(crate) checks_tenants: bool,
+    pub(crate) behalf: Option<Peer>,
+    /// The key that the greeting offers, which every admitted peer may use.
+    pub(crate) published: Option<RemoteKey>,
 }
 
 impl Default for Options {
@@ -31,8 +35,19 @@ impl Default for Options {
             max_message: MAX_MESSAGE as u64,
             silence_ms: SILENCE.as_millis() as u64,
             greeting: Vec::new(),
+            read_only: false,
         };
-        Self { timeout: None, terms, quiet: false, paused: false, any_name: false, relay: false }
+        Self {
+            timeout: None,
+            terms,
+            quiet: false,
+            paused: false,
+            any_name: false,
+            relay: false,
+            checks_tenants: false,
+            behalf: None,
+            published: None,
+        }
     }
 }
 
@@ -90,6 +105,20 @@ impl Options {
     /// next message, until the poller finds the connection idle.
     pub fn relay(mut self, relay: bool) -> Self {
         self.relay = relay;
+        self
+    }
+
+    /// Makes a listener admit every tenant, for a program that asks [`Peer::access`] before it
+    /// does anything for one. Otherwise a tenant needs a permit for the listener's name.
+    pub fn checks_tenants(mut self, checks: bool) -> Self {
+        self.checks_tenants = checks;
+        self
+    }
+
+    /// For a connection that is made for another peer: the listener allows only what both this
+    /// end's credential and that peer's do, and ends the connection if either is revoked.
+    pub fn on_behalf_of(mut self, peer: &Peer) -> Self {
+        self.behalf = Some(peer.clone());
         self
     }
 

@@ -10,6 +10,7 @@ pub(crate) use endpoint::Endpoint;
 use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, utf8_percent_encode};
 pub(crate) use tuning::Tuning;
 
+use crate::auth::is_credential;
 use crate::limits::MAX_NAME;
 use crate::{Error, Lane, Result};
 
@@ -18,6 +19,9 @@ pub const DEFAULT_PORT: u16 = 7460;
 
 const ESCAPED: &AsciiSet = &CONTROLS.add(b' ').add(b'%').add(b'?').add(b'&').add(b'#');
 
+const NO_SECRETS: &str =
+    "an address is shown and logged, so it cannot hold a credential; put that in FARLANE_AUTH";
+
 /// Where a listener is: `far:///NAME` on this host, or `far://HOST[:PORT]/NAME` on the network.
 ///
 /// Options follow a `?` and join with `&`:
@@ -25,6 +29,7 @@ const ESCAPED: &AsciiSet = &CONTROLS.add(b' ').add(b'%').add(b'?').add(b'&').add
 /// | Option | Means |
 /// |---|---|
 /// | `lane=LANE` | this lane or an error; it beats `FARLANE_LANE` |
+/// | `auth=PATH` | this end's credential, or `none`; it beats `FARLANE_AUTH` |
 /// | `insecure` | admit anyone, and encrypt nothing; both ends must say it |
 /// | `via=NAME` | a client finds its name at this local listener, and not at one of that name |
 /// | `listen=HOST[:PORT]` | a listener takes this port besides its local name |
@@ -36,6 +41,7 @@ pub struct Address {
     pub(crate) host: Option<Endpoint>,
     pub(crate) name: String,
     pub(crate) lane: Option<Lane>,
+    pub(crate) auth: Option<String>,
     pub(crate) insecure: bool,
     pub(crate) via: Option<String>,
     pub(crate) listen: Option<Endpoint>,
@@ -80,6 +86,16 @@ impl Address {
         self.via().unwrap_or(&self.name)
     }
 
+    /// What it says with `auth=`.
+    pub fn auth(&self) -> Option<&str> {
+        self.auth.as_deref()
+    }
+
+    /// The same, with `auth=` a path that is taken as it stands, or without that option.
+    pub fn with_auth(self, path: Option<&str>) -> Self {
+        Self { auth: path.map(String::from), ..self }
+    }
+
     /// Whether it says `insecure`.
     pub fn is_insecure(&self) -> bool {
         self.insecure
@@ -104,7 +120,16 @@ impl Address {
 
     fn set_option(&mut self, option: &str) -> Result<(), String> {
         match option.split_once('=') {
+            _ if is_credential(option) => return Err(NO_SECRETS.into()),
             None if option == "insecure" => self.insecure = true,
+            Some(("auth", "")) => {
+                return Err("auth= takes the path of a credential, or none".into());
+            }
+            Some(("auth", path)) => {
+                let path =
+                    percent_decode_str(path).decode_utf8().map_err(|_| "the path is not UTF-8")?;
+                self.auth = Some(path.into());
+            }
             Some(("lane", lane)) => {
                 self.lane = Some(lane.parse().map_err(|e: Error| e.to_string())?)
             }
@@ -118,7 +143,7 @@ impl Address {
             _ => {
                 let others = tuning::NAMES.join("=, ");
                 return Err(format!(
-                    "{option:?} is no option; use insecure, lane=, via=, listen=, advertise=, {others}="
+                    "{option:?} is no option; use auth=, insecure, lane=, via=, listen=, advertise=, {others}="
                 ));
             }
         }
@@ -159,6 +184,9 @@ impl FromStr for Address {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
+        if is_credential(text) {
+            return Err(Error::invalid(NO_SECRETS));
+        }
         Self::parse(text.trim())
             .map_err(|problem| Error::invalid(format!("bad address {text:?}: {problem}")))
     }
@@ -173,6 +201,7 @@ impl fmt::Display for Address {
             self.via().map(|listener| format!("via={}", utf8_percent_encode(listener, ESCAPED))),
             self.listen.as_ref().map(|endpoint| format!("listen={endpoint}")),
             self.advertise.as_ref().map(|endpoint| format!("advertise={endpoint}")),
+            self.auth.as_ref().map(|path| format!("auth={}", utf8_percent_encode(path, ESCAPED))),
             self.insecure.then(|| "insecure".into()),
         ];
         let tuning = self.tuning.options().map(|(name, value)| format!("{name}={value}"));
@@ -197,6 +226,7 @@ mod tests {
             ("far://[::1]:9/a%20b?insecure&lane=TCP", "far://[::1]:9/a%20b?lane=tcp&insecure"),
             ("far:///x?gid-index=3&device=3b:00.0", "far:///x?device=3b:00.0&gid-index=3"),
             ("far:///x?via=a%20b", "far:///x?via=a%20b"),
+            ("far:///x?auth=/a b/c%26", "far:///x?auth=/a%20b/c%26"),
             ("far:///x?listen=127.0.0.1", "far:///x?listen=127.0.0.1:7460"),
         ] {
             assert_eq!(text.parse::<Address>().unwrap().to_string(), shown);

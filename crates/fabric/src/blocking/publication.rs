@@ -33,7 +33,7 @@ pub struct Notification {
 
 impl Domain {
     /// Listens at `address`, and gives every admitted peer the descriptor of a region or a
-    /// window of this domain.
+    /// window of this domain. A tenant is admitted if it has a permit for the address's name.
     pub fn publish(&self, address: &str, region: impl Into<Descriptor>) -> Result<Publication> {
         let descriptor = region.into();
         if self.find(descriptor.key).is_none() {
@@ -41,7 +41,8 @@ impl Domain {
         }
         let options = Options::new().greeting(descriptor.to_bytes()).max_message(0);
         let mut poller = Poller::new()?;
-        let (_, address) = poller.listen(self, address, &Options { quiet: true, ..options })?;
+        let options = Options { quiet: true, published: Some(descriptor.key), ..options };
+        let (_, address) = poller.listen(self, address, &options)?;
         Ok(Publication { poller, address, events: Events::new(), peers: HashMap::new() })
     }
 }

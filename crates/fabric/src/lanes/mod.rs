@@ -4,6 +4,7 @@ pub(crate) mod ofi;
 pub(crate) mod rdma;
 pub(crate) mod shm;
 pub(crate) mod tcp;
+pub(crate) mod tls;
 pub(crate) mod verbs;
 
 use std::fmt;
@@ -14,6 +15,8 @@ use std::str::FromStr;
 use rdma::Rdma;
 use rustix::event::epoll::EventFlags;
 use shm::Shm;
+use tcp::Tcp;
+use tls::Tls;
 
 use crate::memory::{Gather, Span};
 use crate::wire::frame::Frame;
@@ -29,7 +32,7 @@ pub enum Lane {
     Verbs,
     /// Whatever libfabric reaches, such as EFA, Slingshot or Omni-Path.
     Ofi,
-    /// A TCP connection.
+    /// A TCP connection, in TLS if the two ends have credentials.
     Tcp,
 }
 
@@ -153,7 +156,8 @@ pub(crate) trait Link: Send {
 pub(crate) enum AnyLink {
     Shm(Shm),
     Rdma(Box<Rdma>),
-    Other(Box<dyn Link>),
+    Tcp(Box<Tcp>),
+    Tls(Box<Tls>),
 }
 
 impl AnyLink {
@@ -190,7 +194,7 @@ impl AnyLink {
         match self {
             Self::Shm(shm) => shm.sharing.lend(buffer),
             Self::Rdma(rdma) => rdma.outgoing.offer(buffer),
-            Self::Other(_) => None,
+            Self::Tcp(_) | Self::Tls(_) => None,
         }
     }
 
@@ -202,7 +206,11 @@ impl AnyLink {
     /// How much it has taken and holds back until the next commit.
     #[inline]
     pub fn backlog(&self) -> usize {
-        if let Self::Rdma(rdma) = self { rdma.queue.backlog() } else { 0 }
+        match self {
+            Self::Shm(_) | Self::Tcp(_) => 0,
+            Self::Rdma(rdma) => rdma.queue.backlog(),
+            Self::Tls(tls) => tls.backlog(),
+        }
     }
 
     /// Makes sure that the peer notices what was written. True if that took work off the backlog.
@@ -211,7 +219,8 @@ impl AnyLink {
         match self {
             Self::Shm(shm) => shm.commit(),
             Self::Rdma(rdma) => return rdma.post(),
-            Self::Other(_) => {}
+            Self::Tls(tls) => return tls.drain(),
+            Self::Tcp(_) => {}
         }
         false
     }
@@ -225,7 +234,8 @@ impl Deref for AnyLink {
         match self {
             Self::Shm(link) => link,
             Self::Rdma(link) => &**link,
-            Self::Other(link) => &**link,
+            Self::Tcp(link) => &**link,
+            Self::Tls(link) => &**link,
         }
     }
 }
@@ -236,7 +246,8 @@ impl DerefMut for AnyLink {
         match self {
             Self::Shm(link) => link,
             Self::Rdma(link) => &mut **link,
-            Self::Other(link) => &mut **link,
+            Self::Tcp(link) => &mut **link,
+            Self::Tls(link) => &mut **link,
         }
     }
 }

@@ -24,6 +24,8 @@ const DIRECT_FROM: usize = 16 << 10;
 /// What is read beyond such a payload: the next head, but little of the next payload.
 const LOOKAHEAD: usize = 2048;
 
+pub(super) const CUT_SHORT: &str = "it ended without closing the connection";
+
 pub(crate) struct Tcp {
     socket: PrivateFd,
     /// Held only while the connection is busy.
@@ -66,9 +68,7 @@ impl Tcp {
     unsafe fn receive(&mut self, spans: &[Span], room: usize) -> Result<usize> {
         // SAFETY: the caller vouches for the spans.
         match unsafe { socket::receive_spans(self.socket.as_fd(), spans) } {
-            Ok(0) => {
-                Err(self.fail(Error::PeerLost("it ended without closing the connection".into())))
-            }
+            Ok(0) => Err(self.fail(Error::PeerLost(CUT_SHORT.into()))),
             Ok(count) => {
                 self.readable = count == room || self.hung_up;
                 Ok(count)
@@ -85,6 +85,12 @@ impl Tcp {
     fn fail(&mut self, error: Error) -> Error {
         (self.readable, self.hung_up) = (true, true);
         self.failure.get_or_insert(error).clone()
+    }
+}
+
+pub(super) fn give_back(buffer: &mut Option<Buffer>) {
+    if let Some(len) = buffer.take().map(|buffer| buffer.len()) {
+        Heap::keep_only(SPARE_BUFFERS, len);
     }
 }
 
@@ -173,9 +179,9 @@ impl Link for Tcp {
 
     fn park(&mut self, wants_room: bool) -> bool {
         let idle = self.unread.is_empty() && !self.readable && !(wants_room && self.writable);
-        if idle && self.buffer.take().is_some() {
+        if idle {
             self.unread = Span::EMPTY;
-            Heap::keep_only(SPARE_BUFFERS, BUFFER);
+            give_back(&mut self.buffer);
         }
         idle
     }

@@ -11,7 +11,7 @@ use rustix::io::Errno;
 use super::connections::{Entry, State};
 use super::engine::Engine;
 use super::timers::Timer;
-use crate::limits::{MAX_CONNECTIONS, MAX_HANDSHAKES, MAX_UNCOLLECTED};
+use crate::limits::{MAX_CONNECTIONS, MAX_UNCOLLECTED};
 use crate::session::Session;
 use crate::setup::{Channel, Established, Listening, Task, Waiter};
 use crate::sys::reactor::Token;
@@ -23,9 +23,6 @@ const ACCEPTS_AT_ONCE: usize = 32;
 
 /// How long a listener that can take no more leaves peers waiting before it looks again.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(10);
-
-/// How long a handshake is safe from being pushed out by newer ones.
-const HANDSHAKE_GRACE: Duration = Duration::from_millis(250);
 
 fn next_serial() -> u64 {
     static SERIAL: AtomicU64 = AtomicU64::new(1);
@@ -67,7 +64,7 @@ impl Engine {
             let mut resume_at = Some(now);
             for _ in 0..ACCEPTS_AT_ONCE {
                 if self.connections.uncollected >= MAX_UNCOLLECTED
-                    || !self.make_room_for_handshake(now)
+                    || !self.lobby.make_room(&mut self.connections, now)
                 {
                     resume_at = Some(now + ACCEPT_PAUSE);
                     break;
@@ -76,11 +73,12 @@ impl Engine {
                     self.listeners[index].1.sockets().nth(which).expect("they were counted");
                 match socket::accept(listening).map(Channel::new) {
                     Ok(Ok(channel)) => {
+                        let host = channel.host();
                         let admit = |waiter| policy.clone().admit(channel, waiter);
-                        if let Ok(connection) =
-                            self.start_handshake(&policy.options, Some(id), admit)
+                        if let Ok(connection) = self.add_handshake(&policy.options, Some(id), admit)
                         {
-                            self.handshakes.push_back((connection, now));
+                            self.lobby.enter(connection, host, now);
+                            self.resume_handshake(connection.index);
                         }
                     }
                     Ok(Err(_)) | Err(Errno::CONNABORTED) => {}
@@ -97,25 +95,19 @@ impl Engine {
         }
     }
 
-    /// Silent peers must not keep out real ones, so the oldest handshake makes way.
-    fn make_room_for_handshake(&mut self, now: Instant) -> bool {
-        if self.handshakes.len() >= MAX_HANDSHAKES {
-            self.handshakes.retain(|&(id, _)| {
-                self.connections
-                    .get(id)
-                    .is_ok_and(|entry| matches!(entry.state, State::Handshake { .. }))
-            });
-        }
-        if self.handshakes.len() >= MAX_HANDSHAKES
-            && let Some((oldest, _)) =
-                self.handshakes.pop_front_if(|(_, since)| *since + HANDSHAKE_GRACE <= now)
-        {
-            self.connections.end(oldest.index, Error::TimedOut);
-        }
-        self.handshakes.len() < MAX_HANDSHAKES
+    /// Starts one that no listener brought.
+    pub fn start_handshake<F>(
+        &mut self,
+        options: &Options,
+        start: impl FnOnce(Waiter) -> F,
+    ) -> Result<ConnectionId>
+    where
+        F: Future<Output = Result<Established>> + Send + 'static,
+    {
+        self.add_handshake(options, None, start).inspect(|id| self.resume_handshake(id.index))
     }
 
-    pub fn start_handshake<F>(
+    fn add_handshake<F>(
         &mut self,
         options: &Options,
         listener: Option<ListenerId>,
@@ -131,7 +123,6 @@ impl Engine {
         let mut entry = Entry::new(id, State::Handshake { task, listener });
         (entry.hidden, entry.paused) = (options.quiet, options.paused);
         entries.insert(entry);
-        self.resume_handshake(id.index);
         Ok(id)
     }
 
@@ -149,8 +140,8 @@ impl Engine {
         match result.and_then(|established| self.open(id, listener, established)) {
             Ok(()) => {}
             Err(error) => {
-                if listener.is_some() && !matches!(error, Error::PeerLost(_)) {
-                    tracing::info!("turned a peer away: {error}");
+                if listener.is_some() {
+                    self.lobby.report(id, &error);
                 }
                 self.connections.end(index, error);
             }
@@ -170,10 +161,15 @@ impl Engine {
         session.mailbox.news.push_back(Event::Connected { connection, listener, info });
         self.connections.entries[connection.index as usize].state = State::Open(session);
         self.connections.touch(connection.index);
+        self.connections.check_pass(connection.index);
         Ok(())
     }
 
-    fn watch_link(&self, session: &mut Session, id: ConnectionId) -> Result<()> {
+    fn watch_link(&mut self, session: &mut Session, id: ConnectionId) -> Result<()> {
+        if let Some(pass) = session.pass.as_ref().filter(|_| !self.hears_of_credentials) {
+            self.reactor.watch(pass.bell(), Token::Credentials, EventFlags::IN)?;
+            self.hears_of_credentials = true;
+        }
         session
             .link
             .watch(&mut |fd, events| self.reactor.watch(fd, Token::Connection(id.index), events))
@@ -207,6 +203,7 @@ impl Engine {
         }
         self.connections.insert(entry);
         self.connections.touch(id.index);
+        self.connections.check_pass(id.index);
         Ok(id)
     }
 }

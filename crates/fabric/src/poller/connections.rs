@@ -336,6 +336,21 @@ impl Connections {
         self.unread.truncate(kept);
     }
 
+    /// Ends a connection if its peer's credential is no longer admitted.
+    pub fn check_pass(&mut self, index: u32) {
+        if let State::Open(session) = &mut self.entries[index as usize].state
+            && let Err(reason) = session.check_pass()
+        {
+            tracing::warn!("ended the connection of {}: {reason}", session.info.peer);
+            self.end(index, reason);
+        }
+    }
+
+    pub fn check_passes(&mut self) {
+        let all: Vec<_> = self.entries.iter().map(|(index, _)| index as u32).collect();
+        all.into_iter().for_each(|index| self.check_pass(index));
+    }
+
     /// Lets a tick pass on every connection. True if any wants another.
     pub fn tick(&mut self) -> bool {
         let mut again = std::mem::take(&mut self.stirred);

@@ -10,19 +10,21 @@ use rustix::event::epoll::EventFlags;
 use slab::Slab;
 
 use super::connections::{Connections, State};
+use super::lobby::Lobby;
 use super::timers::{Timer, Timers};
 use super::watchdog::Watchdog;
 use crate::limits::TICK;
 use crate::setup::Listening;
 use crate::sys::reactor::{Flag, Reactor, Token};
-use crate::{ConnectionId, Event, Events, ListenerId};
+use crate::{Event, Events, ListenerId};
 
 pub(crate) struct Engine {
     pub(super) reactor: Arc<Reactor>,
     pub(super) connections: Connections,
     pub(super) listeners: Slab<(ListenerId, Listening)>,
-    /// Accepted peers that may not have finished their handshakes, oldest first.
-    pub(super) handshakes: VecDeque<(ConnectionId, Instant)>,
+    pub(super) lobby: Lobby,
+    /// Whether it is told when a credential's file changes.
+    pub(super) hears_of_credentials: bool,
     pub(super) timers: Timers,
     pub(super) watchdog: Watchdog,
     pub(super) waker: Arc<Flag>,
@@ -58,7 +60,8 @@ impl Engine {
             reactor,
             connections: Connections::default(),
             listeners: Slab::new(),
-            handshakes: VecDeque::new(),
+            lobby: Lobby::default(),
+            hears_of_credentials: false,
             timers: Timers::default(),
             watchdog,
             waker,
@@ -115,6 +118,7 @@ impl Engine {
             }
             Token::Listener(index) => self.accept(index as usize, now),
             Token::Foreign(fd) => *self.seen.entry(fd).or_insert(EventFlags::empty()) |= events,
+            Token::Credentials => self.connections.check_passes(),
             Token::Waker => self.woken |= self.waker.lower(),
         }
     }

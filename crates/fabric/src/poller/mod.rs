@@ -12,6 +12,7 @@ mod engine;
 mod foreign;
 mod helper;
 mod idle;
+mod lobby;
 mod timers;
 mod watchdog;
 
@@ -167,15 +168,13 @@ impl Poller {
             return Err(Error::invalid("far:/// names nothing; write far:///NAME"));
         }
         let dialer = Dialer::new(domain, address, options)?;
-        self.with_engine(|engine| {
-            engine.start_handshake(options, None, |waiter| dialer.dial(waiter))
-        })?
+        self.with_engine(|engine| engine.start_handshake(options, |waiter| dialer.dial(waiter)))?
     }
 
     /// Connects over a stream socket whose other end is given to [`accept_over`](Self::accept_over).
     ///
     /// A Unix socket gives shm, between trusted users as always. A TCP socket gives tcp, and
-    /// the program answers for who is on it.
+    /// the program answers for who is on it. No credential is used.
     pub fn connect_over(
         &mut self,
         domain: &Domain,
@@ -183,9 +182,9 @@ impl Poller {
         options: &Options,
     ) -> Result<ConnectionId> {
         let (dialer, channel) =
-            (Dialer::new(domain, Address::default(), options)?, Channel::supplied(socket)?);
+            (Dialer::for_supplied_channel(domain, options)?, Channel::supplied(socket)?);
         self.with_engine(|engine| {
-            engine.start_handshake(options, None, |waiter| dialer.dial_over(channel, waiter))
+            engine.start_handshake(options, |waiter| dialer.dial_over(channel, waiter))
         })?
     }
 
@@ -199,7 +198,7 @@ impl Poller {
         let (policy, channel) =
             (Arc::new(Policy::for_supplied_channel(domain, options)?), Channel::supplied(socket)?);
         self.with_engine(|engine| {
-            engine.start_handshake(options, None, |waiter| policy.admit(channel, waiter))
+            engine.start_handshake(options, |waiter| policy.admit(channel, waiter))
         })?
     }
 

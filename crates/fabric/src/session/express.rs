@@ -53,7 +53,7 @@ impl Session {
                 && match &mut self.link {
                     AnyLink::Shm(shm) => shm.write_frame(head, payload),
                     AnyLink::Rdma(rdma) => at_once && rdma.send_frame(head, payload),
-                    AnyLink::Other(_) => false,
+                    AnyLink::Tcp(_) | AnyLink::Tls(_) => false,
                 };
             if written {
                 self.outbox.note_bypass(HEADER + payload.len());
@@ -85,7 +85,8 @@ impl Session {
                 link.advance();
                 run.take_from(&mut **link)
             }
-            AnyLink::Other(link) => run.take_from(&mut **link),
+            AnyLink::Tcp(link) => run.take_from(&mut **link),
+            AnyLink::Tls(link) => run.take_from(&mut **link),
         };
         let Run { count, bytes, .. } = run;
         if count == 0 {

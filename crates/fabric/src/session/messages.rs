@@ -87,6 +87,9 @@ impl Session {
     }
 
     pub fn notify(&mut self, value: u64) -> Result<()> {
+        if self.may_only_read {
+            return Err(Error::read_only());
+        }
         self.check_credit(0)?;
         self.charge(0);
         self.enqueue(Job::Notify(value));

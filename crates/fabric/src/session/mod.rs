@@ -16,6 +16,7 @@ mod pending;
 mod posting;
 mod reader;
 mod requests;
+mod scope;
 mod serving;
 mod upkeep;
 
@@ -28,14 +29,16 @@ pub(crate) use mailbox::{Mailbox, QUOTA};
 use outbox::Outbox;
 use pending::{Operation, Pending};
 use reader::Reader;
+pub(crate) use scope::Scope;
 use upkeep::Upkeep;
 
+use crate::auth::Pass;
 use crate::counters::Counters;
 use crate::lanes::AnyLink;
 use crate::region::Grant;
 use crate::setup::Established;
 use crate::wire::frame::{Frame, Range};
-use crate::{ConnectionId, Domain, Error, Event, Events, Info, Result};
+use crate::{ConnectionId, Error, Event, Events, Info, Result};
 
 /// The most batches that one flush offers the link, so that others get their turn.
 const WRITES_AT_ONCE: usize = 4;
@@ -54,7 +57,11 @@ pub(crate) struct Session {
     pub mailbox: Mailbox,
     pub info: Arc<Info>,
     pub counters: Arc<Counters>,
-    domain: Domain,
+    scope: Scope,
+    /// What the peer was admitted under, if that was a credential.
+    pub pass: Option<Pass>,
+    /// The peer lets this end change nothing.
+    may_only_read: bool,
     /// See [`Options::relay`](crate::Options::relay).
     relay: bool,
     phase: Phase,
@@ -90,7 +97,7 @@ pub(crate) struct Session {
 
 impl Session {
     pub fn new(id: ConnectionId, established: Established) -> Result<Self> {
-        let Established { mut link, domain, info, ours, theirs, relay } = established;
+        let Established { mut link, scope, pass, info, ours, theirs, relay } = established;
         let counters = Arc::new(Counters::new(id.serial, &info)?);
         if let Some(rdma) = link.rdma() {
             rdma.counters = Some(counters.clone());
@@ -100,7 +107,9 @@ impl Session {
             mailbox: Mailbox::new(id),
             counters,
             info: Arc::new(info),
-            domain,
+            scope,
+            pass,
+            may_only_read: theirs.read_only,
             relay,
             phase: Phase::Open,
             horizon: 0,
@@ -236,6 +245,19 @@ impl Session {
         if self.phase == Phase::Open {
             (self.phase, self.horizon) = (Phase::Draining, self.outbox.end());
         }
+    }
+
+    /// Asks whether the peer is still admitted. If not, it is told so as far as there is room, and
+    /// the session must be [ended](Self::end).
+    pub fn check_pass(&mut self) -> Result<()> {
+        let checked = self.pass.as_ref().map_or(Ok(()), |pass| pass.check(&self.info.peer));
+        checked.inspect_err(|_| match self.link.rdma() {
+            Some(rdma) => rdma.say_expelled(),
+            None => {
+                self.outbox.frame(Frame::Expelled);
+                self.flush();
+            }
+        })
     }
 
     /// Cuts the link and fails what is pending. Gives the events that are left, and the reason

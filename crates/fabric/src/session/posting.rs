@@ -2,6 +2,7 @@
 
 use super::Session;
 use super::pending::{BlockList, Cursor, Held, Job, Operation, Transfer};
+use super::scope::explain_to_reader;
 use crate::counters::Count;
 use crate::limits::{MAX_BLOCKS, MAX_INLINE, MAX_PENDING};
 use crate::memory::Span;
@@ -15,6 +16,7 @@ impl Session {
     pub fn post(&mut self, tag: u64, op: Op) -> Result<usize, Rejected> {
         let local = match self.check(&op) {
             Ok(local) => local,
+            Err(error) if self.may_only_read => return Err(op.reject(explain_to_reader(error))),
             Err(error) => return Err(op.reject(error)),
         };
         match op.work.route() {
@@ -74,7 +76,7 @@ impl Session {
     fn check_local(&self, op: &Op) -> Result<Span> {
         match &op.local {
             Place::Keyed(key, range) => {
-                if key.issuer != self.domain.issuer() {
+                if !self.scope.takes_local(key.issuer) {
                     return Err(Error::WrongDomain);
                 }
                 if key.grant.is_revoked() {

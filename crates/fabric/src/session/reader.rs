@@ -115,6 +115,9 @@ impl Session {
                 self.reader.targets.push(buffer.span());
                 self.expect(Landing::Message(buffer))
             }
+            Frame::Notify { .. } if self.scope.read_only => {
+                Err(Error::Protocol("a notification from a peer that may only read"))
+            }
             Frame::Notify { value } => {
                 let event = Event::Notified { connection: self.mailbox.connection, value };
                 self.admit(0).map(|()| self.mailbox.arrivals.push_back(event))
@@ -139,6 +142,7 @@ impl Session {
             }
             Frame::Heartbeat => Ok(()),
             Frame::Bye => Err(Error::Closed),
+            Frame::Expelled => Err(Error::expelled()),
 
             Frame::Import { key, issuer } => {
                 let reply = self.serve_import(key, issuer);

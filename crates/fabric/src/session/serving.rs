@@ -8,7 +8,7 @@ use super::outbox::{COPY_UP_TO, Keeper};
 use crate::counters::Count;
 use crate::limits::{MAX_REQUESTS, REQUEST_BYTES};
 use crate::memory::Gather;
-use crate::region::{Atomic, Entered, Grant, Issuer};
+use crate::region::{Atomic, Entered, Extent, Grant, Issuer};
 use crate::wire::frame::{Frame, Range, Reach};
 use crate::{Error, RemoteKey, Result, Rights};
 
@@ -62,7 +62,7 @@ impl Session {
     /// Most requests use the key of the one before, which saves the domain's lock.
     fn grant(&mut self, key: RemoteKey) -> Result<Arc<Grant>> {
         if self.last_grant.as_ref().is_none_or(|grant| grant.descriptor.key != key) {
-            self.last_grant = self.domain.find(key);
+            self.last_grant = self.scope.find(key);
         }
         self.last_grant.clone().ok_or(Error::Revoked)
     }
@@ -72,8 +72,14 @@ impl Session {
         key: RemoteKey,
         issuer: Issuer,
     ) -> Result<Frame<'static>> {
-        let grant = self.grant(key).map_err(|_| self.domain.explain_missing(issuer))?;
+        let grant = self.grant(key).map_err(|_| self.scope.explain_missing(key, issuer))?;
         let entered = grant.enter()?;
+        let whole = grant.descriptor.extent;
+        let extent = Extent { rights: self.scope.narrow(whole.rights), ..whole };
+        // A mapping or a device's key would carry all of the key's rights.
+        if extent != whole {
+            return Ok(Frame::Imported { extent, reach: Reach::Served(None) });
+        }
         let mapped = (self.link.sharing())
             .is_some_and(|sharing| entered.files().is_some_and(|files| sharing.send_files(&files)));
         let reach = if mapped {
@@ -81,10 +87,7 @@ impl Session {
         } else {
             self.export(&grant, &entered)
         };
-        Ok(Frame::Imported {
-            extent: grant.descriptor.extent,
-            reach: reach.unwrap_or(Reach::Served(None)),
-        })
+        Ok(Frame::Imported { extent, reach: reach.unwrap_or(Reach::Served(None)) })
     }
 
     pub(super) fn serve_atomic(
@@ -94,6 +97,7 @@ impl Session {
         atomic: Atomic,
     ) -> Result<Frame<'static>> {
         let grant = self.grant(key)?;
+        self.scope.require(Rights::REMOTE_ATOMIC)?;
         grant.descriptor.extent.locate_word(address)?;
         let entered = grant.enter()?;
         // SAFETY: the word is the key's, and `locate_word` saw the right.
@@ -131,6 +135,7 @@ impl Session {
     /// Lists where a write's payload goes, and gives the grant to enter before touching it.
     pub(super) fn place_write(&mut self, key: RemoteKey, ranges: &[Range]) -> Result<Arc<Grant>> {
         let grant = self.grant(key)?;
+        self.scope.require(Rights::REMOTE_WRITE)?;
         grant.descriptor.extent.require(Rights::REMOTE_WRITE)?;
         reach_all(&grant.enter()?, ranges, true, &mut self.reader.targets)?;
         Ok(grant)

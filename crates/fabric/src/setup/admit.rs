@@ -8,13 +8,18 @@ use std::time::Instant;
 use rustix::io::Errno;
 
 use super::device::Trying;
+use super::secure;
 use super::trust::Trust;
-use super::{Agreement, Channel, Established, Prepared, Waiter};
+use super::{Agreement, Channel, Established, Known, Prepared, Waiter};
 use crate::address::Tuning;
+use crate::auth::{self, Access, Keyring, Resource};
 use crate::error::During;
 use crate::lanes::shm::Rings;
 use crate::limits::HANDSHAKE_TIME;
-use crate::wire::handshake::{Choice, Hello, Offer, Ready, Refusal, Trial, VERSION};
+use crate::session::Scope;
+use crate::wire::handshake::{
+    Choice, Hello, Offer, Opening, Ready, Refusal, Terms, Trial, VERSION,
+};
 use crate::{Address, Domain, Error, Lane, Options, Peer, Result, sys};
 
 /// Whom a listener admits, and what it offers them.
@@ -23,6 +28,7 @@ pub(crate) struct Policy {
     domain: Domain,
     pub options: Options,
     trust: Trust,
+    pub(super) keyring: Option<Arc<Keyring>>,
     /// The only name that peers may ask for, unless it is empty. They need not ask for any.
     name: String,
     insecure: bool,
@@ -36,7 +42,8 @@ pub(crate) struct Policy {
 
 /// A peer that has been admitted and has chosen.
 struct Admitted {
-    peer: Peer,
+    known: Known,
+    scope: Scope,
     name: String,
     choice: Choice,
     lane: Lane,
@@ -52,6 +59,7 @@ impl Policy {
             domain: domain.clone(),
             options: options.clone(),
             trust: Trust::from_environment()?,
+            keyring: Keyring::for_address(address)?,
             name: if options.any_name { String::new() } else { address.name.clone() },
             insecure: address.insecure,
             vouched: false,
@@ -63,7 +71,8 @@ impl Policy {
     }
 
     pub fn for_supplied_channel(domain: &Domain, options: &Options) -> Result<Self> {
-        Ok(Self { vouched: true, ..Self::new(domain, &Address::default(), options)? })
+        let address = Address { insecure: true, ..Address::default() };
+        Ok(Self { vouched: true, ..Self::new(domain, &address, options)? })
     }
 
     pub async fn admit(
@@ -72,7 +81,7 @@ impl Policy {
         waiter: Waiter,
     ) -> Result<Established> {
         let deadline = Instant::now() + HANDSHAKE_TIME;
-        let Admitted { peer, name, choice, lane, prepared } =
+        let Admitted { known, scope, name, choice, lane, prepared } =
             match self.negotiate(&mut channel, &waiter, deadline).await {
                 Ok(admitted) => admitted,
                 Err(error @ (Error::PeerLost(_) | Error::TimedOut)) => return Err(error),
@@ -88,9 +97,16 @@ impl Policy {
             };
         let ours = &self.options;
         let why_not_faster = choice.why_not_faster.as_deref();
-        let agreement =
-            Agreement { peer, lane, why_not_faster, name: &name, ours, theirs: choice.terms };
-        Ok(Established::new(prepared, channel, &self.domain, agreement))
+        let agreement = Agreement {
+            known,
+            scope,
+            lane,
+            why_not_faster,
+            name: &name,
+            ours,
+            theirs: choice.terms,
+        };
+        Ok(Established::new(prepared, channel, agreement))
     }
 
     async fn negotiate(
@@ -99,8 +115,11 @@ impl Policy {
         waiter: &Waiter,
         deadline: Instant,
     ) -> Result<Admitted> {
-        let hello: Hello = channel.receive(waiter, deadline).await?;
-        let peer = self.identify(channel, &hello)?;
+        let (hello, known) = self.identify(channel, waiter, deadline).await?;
+        let scope = self.scope_of(&known.peer)?;
+        if known.pass.is_some() || known.peer.uid.is_some() {
+            waiter.note_admitted();
+        }
         channel.takes_files = true;
         crate::address::check_name(&hello.name).map_err(Error::invalid)?;
         if !self.name.is_empty() && !hello.name.is_empty() && hello.name != self.name {
@@ -122,6 +141,9 @@ impl Policy {
             network: self.network.map(|address| address.to_string()),
         };
         channel.send(waiter, deadline, &offer, &[]).await?;
+        channel.leave_tls_if_local();
+        let terms = Terms { read_only: scope.read_only, ..self.options.terms.clone() };
+        let (domain, tuning) = (&self.domain_on_devices(&known.peer)?, &self.tuning);
 
         // Each lane may be tried once.
         let mut untried = offer.lanes;
@@ -136,55 +158,49 @@ impl Policy {
             let lane = lane.ok_or(Error::Protocol(
                 "the choice of a lane that was not offered on this channel",
             ))?;
-            if let Some(prepared) = self.prepare(lane, &choice, channel, waiter, deadline).await? {
-                return Ok(Admitted { peer, name: hello.name, choice, lane, prepared });
+            let trying = Trying { lane, insisted: true, domain, tuning, waiter, deadline };
+            if let Some(prepared) = prepare(trying, &choice, &terms, channel).await? {
+                return Ok(Admitted { known, scope, name: hello.name, choice, lane, prepared });
             }
         }
     }
 
-    /// Answers a choice. `None` if the lane does not work.
-    async fn prepare(
+    /// Reads the peer's hello, and finds out who it is or refuses it.
+    async fn identify(
         &self,
-        lane: Lane,
-        choice: &Choice,
         channel: &mut Channel,
         waiter: &Waiter,
         deadline: Instant,
-    ) -> Result<Option<Prepared>> {
-        let ready = |card| Ready { terms: self.options.terms.clone(), card };
-        let prepared = match lane {
-            Lane::Shm => {
-                let file = channel.files.pop().ok_or(Errno::MFILE).during("receive the rings")?;
-                Prepared::Shm(Rings::join(file.as_fd())?)
-            }
-            Lane::Tcp => Prepared::Tcp,
-            Lane::Verbs | Lane::Ofi => {
-                let card =
-                    choice.card.as_ref().ok_or(Error::Protocol("a choice without its card"))?;
-                let trying = Trying {
-                    lane,
-                    insisted: true,
-                    domain: &self.domain,
-                    tuning: &self.tuning,
-                    waiter,
-                    deadline,
-                };
-                let rdma = match trying.open(channel, Some(card)) {
-                    Err(Error::NoLane { reason, .. }) => {
-                        let declined = Trial::Declined { declined: reason.into() };
-                        return channel.send(waiter, deadline, &declined, &[]).await.map(|()| None);
-                    }
-                    rdma => rdma?,
-                };
-                channel.send(waiter, deadline, &ready(Some(rdma.card())), &[]).await?;
-                return Ok(trying.follow(channel, rdma).await?.map(Prepared::Rdma));
-            }
-        };
-        channel.send(waiter, deadline, &ready(None), &[]).await.map(|()| Some(prepared))
+    ) -> Result<(Hello, Known)> {
+        let (far, keyring) = (channel.ends.map(|[_, far]| far), self.keyring.as_ref());
+        let (hello, mut peer, pass): (Hello, _, _);
+        if far.is_some() && channel.hears_tls(waiter, deadline).await? {
+            pass = keyring.ok_or_else(|| channel.refuse_tls())?.fresh();
+            let identity = channel.secure_as_listener(&pass, waiter, deadline).await?;
+            peer = Peer { address: far, credentials: vec![identity], ..Peer::default() };
+            hello = channel.receive(waiter, deadline).await?;
+        } else {
+            hello = channel.receive(waiter, deadline).await?;
+            peer = self.identify_in_plain(channel, &hello)?;
+            let Some(keyring) = keyring.filter(|_| hello.credential) else {
+                return Ok((hello, Known { peer, pass: None }));
+            };
+            pass = keyring.fresh();
+            channel.send(waiter, deadline, &Opening::Challenge { tls: true }, &[]).await?;
+            peer.credentials.push(channel.secure_as_listener(&pass, waiter, deadline).await?);
+        }
+        for certificate in &hello.behalf {
+            let identity = auth::decode(certificate).and_then(|it| pass.identify(it));
+            peer.credentials.push(identity.ok_or_else(secure::wrong)?);
+        }
+        pass.check(&peer)?;
+        Ok((hello, Known { peer, pass: Some(pass) }))
     }
 
-    fn identify(&self, channel: &Channel, hello: &Hello) -> Result<Peer> {
+    fn identify_in_plain(&self, channel: &Channel, hello: &Hello) -> Result<Peer> {
         match channel.ends {
+            Some(_) if self.keyring.is_some() && hello.insecure => Err(secure::met_tls()),
+            Some(_) if self.keyring.is_some() => Err(secure::missing()),
             Some([_, far]) if self.vouched || (self.insecure && hello.insecure) => {
                 Ok(Peer { address: Some(far), ..Peer::default() })
             }
@@ -194,4 +210,59 @@ impl Policy {
             _ => self.trust.admit(channel, "listener"),
         }
     }
+
+    fn scope_of(&self, peer: &Peer) -> Result<Scope> {
+        let Some(tenant) = peer.tenant() else { return Ok(Scope::whole(&self.domain)) };
+        let access = match self.options.checks_tenants {
+            true => Access::Write,
+            false => peer.access(Resource::Region, &self.name),
+        };
+        if access == Access::None {
+            let name = if self.name.is_empty() { "*" } else { &self.name };
+            return Err(Error::refused(format_args!(
+                "tenant {tenant} has no permit for this listener; get a credential with --region {name:?}"
+            )));
+        }
+        Scope::of_tenant(&self.domain, tenant, self.options.published, access == Access::Read)
+    }
+
+    /// A device's keys can be guessed, so peers share them only if they have the same permits.
+    fn domain_on_devices(&self, peer: &Peer) -> Result<Domain> {
+        match (peer.tenant(), &peer.credentials[..]) {
+            (None, _) => Ok(self.domain.clone()),
+            (Some(tenant), [only]) => self.domain.tenant(tenant)?.tenant(only.id()),
+            (Some(_), _) => Domain::new(),
+        }
+    }
+}
+
+/// Answers a choice. `None` if the lane does not work.
+async fn prepare(
+    trying: Trying<'_>,
+    choice: &Choice,
+    terms: &Terms,
+    channel: &mut Channel,
+) -> Result<Option<Prepared>> {
+    let Trying { lane, waiter, deadline, .. } = trying;
+    let ready = |card| Ready { terms: terms.clone(), card };
+    let prepared = match lane {
+        Lane::Shm => {
+            let file = channel.files.pop().ok_or(Errno::MFILE).during("receive the rings")?;
+            Prepared::Shm(Rings::join(file.as_fd())?)
+        }
+        Lane::Tcp => Prepared::Tcp,
+        Lane::Verbs | Lane::Ofi => {
+            let card = choice.card.as_ref().ok_or(Error::Protocol("a choice without its card"))?;
+            let rdma = match trying.open(channel, Some(card)) {
+                Err(Error::NoLane { reason, .. }) => {
+                    let declined = Trial::Declined { declined: reason.into() };
+                    return channel.send(waiter, deadline, &declined, &[]).await.map(|()| None);
+                }
+                rdma => rdma?,
+            };
+            channel.send(waiter, deadline, &ready(Some(rdma.card())), &[]).await?;
+            return Ok(trying.follow(channel, rdma).await?.map(Prepared::Rdma));
+        }
+    };
+    channel.send(waiter, deadline, &ready(None), &[]).await.map(|()| Some(prepared))
 }

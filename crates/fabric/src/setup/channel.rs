@@ -1,7 +1,7 @@
 //! The control channel: a stream socket that carries the handshake.
 
 use std::io;
-use std::net::{SocketAddr, ToSocketAddrs};
+use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
@@ -15,6 +15,7 @@ use serde::de::DeserializeOwned;
 use super::Waiter;
 use crate::address::Endpoint;
 use crate::error::During;
+use crate::lanes::{AnyLink, tcp::Tcp, tls::Tls};
 use crate::sys::{self, fork::PrivateFd, reactor::Flag, socket};
 use crate::wire::handshake::{self, PREAMBLE};
 use crate::{Error, Result};
@@ -27,6 +28,12 @@ pub(crate) struct Channel {
     pub(super) files: Vec<OwnedFd>,
     /// Until this is set, the kernel discards any that come.
     pub(super) takes_files: bool,
+    /// While this is set, messages go inside it.
+    pub(super) tls: Option<Box<rustls::Connection>>,
+}
+
+pub(super) fn hung_up() -> Error {
+    Error::PeerLost("it hung up in the handshake".into())
 }
 
 fn lost(errno: Errno) -> Error {
@@ -43,7 +50,7 @@ impl Channel {
             ends = Some([near, far.ok_or(lost(Errno::NOTCONN))?].map(plain));
             sockopt::set_tcp_nodelay(&socket, true).map_err(lost)?;
         }
-        Ok(Self { socket, ends, files: Vec::new(), takes_files: false })
+        Ok(Self { socket, ends, files: Vec::new(), takes_files: false, tls: None })
     }
 
     /// Takes over a socket that the program connected.
@@ -80,13 +87,16 @@ impl Channel {
     }
 
     pub(super) async fn send(
-        &self,
+        &mut self,
         waiter: &Waiter,
         deadline: Instant,
         message: &impl Serialize,
         mut files: &[BorrowedFd<'_>],
     ) -> Result<()> {
         let bytes = handshake::encode(message);
+        if self.tls.is_some() {
+            return self.send_sealed(waiter, deadline, &bytes).await;
+        }
         let mut rest = &bytes[..];
         while !rest.is_empty() {
             match socket::send_files(self.socket.as_fd(), rest, files) {
@@ -100,10 +110,24 @@ impl Channel {
         Ok(())
     }
 
+    /// The host at the other end, unless it is a Unix socket.
+    pub fn host(&self) -> Option<IpAddr> {
+        self.ends.map(|[_, far]| far.ip())
+    }
+
     /// Whether reading would give something, if only the end.
     pub(super) fn has_input(&self) -> bool {
-        net::recv(&self.socket, &mut [0], net::RecvFlags::PEEK | net::RecvFlags::DONTWAIT)
-            != Err(Errno::AGAIN)
+        self.tls.as_ref().is_some_and(|tls| !tls.is_handshaking() && !tls.wants_read())
+            || net::recv(&self.socket, &mut [0], net::RecvFlags::PEEK | net::RecvFlags::DONTWAIT)
+                != Err(Errno::AGAIN)
+    }
+
+    /// What is left of a TCP channel once the handshake is over.
+    pub(super) fn into_link(self, exact: bool) -> AnyLink {
+        match self.tls {
+            Some(tls) => AnyLink::Tls(Box::new(Tls::new(self.socket, tls))),
+            None => AnyLink::Tcp(Box::new(Tcp::new(self.socket, exact))),
+        }
     }
 
     /// Reads one message and not a byte more, since frames may follow it.
@@ -126,11 +150,12 @@ impl Channel {
         deadline: Instant,
         mut room: &mut [u8],
     ) -> Result<()> {
+        if self.tls.is_some() {
+            return self.fill_sealed(waiter, deadline, room).await;
+        }
         while !room.is_empty() {
             match socket::receive_files(self.socket.as_fd(), room, self.takes_files) {
-                Ok(socket::Received { bytes: 0, .. }) => {
-                    return Err(Error::PeerLost("it hung up in the handshake".into()));
-                }
+                Ok(socket::Received { bytes: 0, .. }) => return Err(hung_up()),
                 Ok(socket::Received { bytes, files }) => {
                     room = &mut room[bytes..];
                     if let Some(files) = files {

@@ -63,7 +63,7 @@ impl Trying<'_> {
     }
 
     /// The client sends a packet, waits for one, and tells the listener how that went.
-    pub async fn lead(&self, channel: &Channel, rdma: &mut Rdma, theirs: &Card) -> Result<()> {
+    pub async fn lead(&self, channel: &mut Channel, rdma: &mut Rdma, theirs: &Card) -> Result<()> {
         let start = Instant::now();
         let left = self.deadline.saturating_duration_since(start);
         let end = start + if self.insisted { left * 9 / 10 } else { TRIAL.min(left / 3) };

@@ -1,18 +1,21 @@
 //! The connecting side of the handshake, which also picks the lane.
 
 use std::os::fd::AsFd;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::channel::resolve;
 use super::device::{self, Trying};
 use super::listen::needs_port;
 use super::trust::{Trust, beyond_loopback};
-use super::{Agreement, Channel, Established, Prepared, Waiter, directory};
+use super::{Agreement, Channel, Established, Known, Prepared, Waiter, directory};
 use crate::address::{Endpoint, Tuning, check_name};
+use crate::auth::{self, Access, GIVE_ONE, Keyring, Resource};
 use crate::lanes::shm::Rings;
 use crate::limits::HANDSHAKE_TIME;
+use crate::session::Scope;
 use crate::wire::handshake::{
-    Answer, Choice, Hello, Offer, Ready, Terms, Trial, VERSION, printable,
+    Answer, Choice, Hello, Offer, Opening, Ready, Terms, Trial, VERSION, printable,
 };
 use crate::{Address, Domain, Error, Lane, Options, Peer, Result};
 
@@ -29,13 +32,14 @@ pub(crate) struct Dialer {
     lane: Option<Lane>,
     tuning: Tuning,
     trust: Trust,
+    keyring: Option<Arc<Keyring>>,
 }
 
 /// A channel to a listener that has admitted this end, and that this end accepts.
 struct Greeted {
     channel: Channel,
     offer: Offer,
-    peer: Peer,
+    known: Known,
 }
 
 impl Dialer {
@@ -45,7 +49,12 @@ impl Dialer {
         let (lane, trust) = (address.forced_lane()?, Trust::from_environment()?);
         let tuning = address.tuning.or_environment()?;
         device::check(lane, &tuning)?;
-        Ok(Self { domain: domain.clone(), address, options: options.clone(), lane, tuning, trust })
+        let (keyring, options) = (Keyring::for_address(&address)?, options.clone());
+        Ok(Self { domain: domain.clone(), address, options, lane, tuning, trust, keyring })
+    }
+
+    pub fn for_supplied_channel(domain: &Domain, options: &Options) -> Result<Self> {
+        Self::new(domain, Address { insecure: true, ..Address::default() }, options)
     }
 
     /// Tries until a listener answers or the time is up. A refusal is final.
@@ -77,8 +86,7 @@ impl Dialer {
     }
 
     /// Shakes hands over a channel that the program supplied, and answers for.
-    pub async fn dial_over(mut self, channel: Channel, waiter: Waiter) -> Result<Established> {
-        self.address.insecure = true;
+    pub async fn dial_over(self, channel: Channel, waiter: Waiter) -> Result<Established> {
         let attempt = Attempt::new(&self, &waiter, HANDSHAKE_TIME);
         attempt.settle(attempt.greet(channel).await?).await
     }
@@ -191,9 +199,10 @@ impl<'a> Attempt<'a> {
 
     async fn greet_network(&self, endpoint: &Endpoint) -> Result<Greeted> {
         let addresses = resolve(self.waiter, endpoint, self.deadline).await?;
+        let anywhere = self.dialer.address.insecure || self.dialer.keyring.is_some();
         let mut failure = None;
         for (index, &address) in addresses.iter().enumerate() {
-            if !self.dialer.address.insecure && !address.ip().to_canonical().is_loopback() {
+            if !anywhere && !address.ip().to_canonical().is_loopback() {
                 failure.get_or_insert(beyond_loopback(address));
                 continue;
             }
@@ -210,21 +219,72 @@ impl<'a> Attempt<'a> {
     }
 
     async fn greet(&self, mut channel: Channel) -> Result<Greeted> {
-        let Dialer { address, trust, .. } = self.dialer;
-        let hello =
-            Hello { version: VERSION, name: address.name.clone(), insecure: address.insecure };
-        channel.send(self.waiter, self.deadline, &hello, &[]).await?;
-        let offer =
-            channel.receive::<Answer<Offer>>(self.waiter, self.deadline).await?.granted()?;
+        let Self { waiter, deadline, dialer: Dialer { address, trust, keyring, options, .. } } =
+            *self;
+        let behalf = options.behalf.iter().flat_map(|peer| &peer.credentials);
+        let hello = Hello {
+            version: VERSION,
+            name: address.name.clone(),
+            insecure: address.insecure,
+            credential: keyring.is_some(),
+            behalf: behalf
+                .filter(|_| keyring.is_some())
+                .map(|it| auth::encode(&it.certificate))
+                .collect(),
+        };
+        let (far, mut known) = (channel.ends.map(|[_, far]| far), None);
+        if far.is_some() && keyring.is_some() {
+            known = Some(self.prove(&mut channel, Peer { address: far, ..Peer::default() }).await?);
+        }
+        channel.send(waiter, deadline, &hello, &[]).await?;
+        let offer = match channel.receive::<Answer<Opening>>(waiter, deadline).await?.granted()? {
+            Opening::Offer(offer) => offer,
+            Opening::Challenge { .. } if far.is_none() => {
+                let peer = trust.admit(&channel, "client")?;
+                known = Some(self.prove(&mut channel, peer).await?);
+                channel.receive::<Answer<Offer>>(waiter, deadline).await?.granted()?
+            }
+            Opening::Challenge { .. } => return Err(Error::Protocol("a challenge on TCP")),
+        };
+        channel.leave_tls_if_local();
         if offer.version != VERSION {
             return Err(Error::Protocol("a version that this end did not offer"));
         }
-        // Only now, since the kernel names a TCP socket's user once it has been accepted.
-        let peer = match channel.ends {
-            Some([_, far]) if address.insecure => Peer { address: Some(far), ..Peer::default() },
-            _ => trust.admit(&channel, "client")?,
+        let unproved = |peer| Known { peer, pass: None };
+        let known = match known {
+            Some(known) => known,
+            None if far.is_some() && address.insecure => {
+                unproved(Peer { address: far, ..Peer::default() })
+            }
+            // Only now, since the kernel names a TCP socket's user once it has been accepted.
+            None => unproved(trust.admit(&channel, "client")?),
         };
-        Ok(Greeted { channel, offer, peer })
+        Ok(Greeted { channel, offer, known })
+    }
+
+    /// Shows this end's credential, and judges the listener's.
+    async fn prove(&self, channel: &mut Channel, mut peer: Peer) -> Result<Known> {
+        let Dialer { address, keyring, options, .. } = self.dialer;
+        let pass = keyring.as_ref().ok_or(Error::Protocol("a challenge to no credential"))?.fresh();
+        let identity = channel.secure_as_client(&pass, self.waiter, self.deadline).await?;
+        // On a Unix socket the kernel has vouched for both ends already.
+        if channel.ends.is_some() {
+            if identity.access(Resource::Serve, &address.name) == Access::None {
+                let name = if address.name.is_empty() { "*" } else { &address.name };
+                return Err(Error::refused(format_args!(
+                    "the listener has the {identity}, which may not serve {name:?}; check the \
+                     address, or issue the listener one with --serve {name:?}"
+                )));
+            }
+            if options.behalf.as_ref().is_some_and(|peer| peer.credentials.is_empty()) {
+                return Err(Error::refused(format_args!(
+                    "a credential is missing, and a relay does not lend its own; {GIVE_ONE}"
+                )));
+            }
+        }
+        peer.credentials.push(identity);
+        pass.check(&peer)?;
+        Ok(Known { peer, pass: Some(pass) })
     }
 
     async fn choose(
@@ -284,8 +344,16 @@ impl<'a> Attempt<'a> {
     ) -> Result<Established> {
         let Dialer { domain, address, options, .. } = self.dialer;
         let (name, ours, theirs) = (&*address.name, options, theirs.checked()?);
-        let agreement = Agreement { peer: greeted.peer, lane, why_not_faster, name, ours, theirs };
-        Ok(Established::new(prepared, greeted.channel, domain, agreement))
+        let agreement = Agreement {
+            known: greeted.known,
+            scope: Scope::whole(domain),
+            lane,
+            why_not_faster,
+            name,
+            ours,
+            theirs,
+        };
+        Ok(Established::new(prepared, greeted.channel, agreement))
     }
 }
 

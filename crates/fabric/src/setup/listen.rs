@@ -11,6 +11,7 @@ use super::channel::{family_of, resolve_now};
 use super::directory::{BACKLOG, Name, hidden_name};
 use super::{Policy, trust};
 use crate::address::Endpoint;
+use crate::auth::{Identity, Resource};
 use crate::sys::{fork::PrivateFd, socket};
 use crate::{Address, Domain, Error, Lane, Options, Result};
 
@@ -37,7 +38,11 @@ impl Listening {
             return Err(needs_port(lane));
         }
         super::device::check(policy.lane, &policy.tuning)?;
-        let port = endpoint.map(|endpoint| bind(endpoint, address.insecure)).transpose()?;
+        if let (Some(_), Some(keyring)) = (endpoint, &policy.keyring) {
+            check_may_serve(keyring.fresh().keys.identity())?;
+        }
+        let anywhere = address.insecure || policy.keyring.is_some();
+        let port = endpoint.map(|endpoint| bind(endpoint, anywhere)).transpose()?;
 
         // Even a listener without a local name needs a socket where neighbours can meet it.
         let is_named = address.host.is_none() && !address.name.is_empty();
@@ -84,10 +89,21 @@ pub(super) fn needs_port(lane: Lane) -> Error {
     Error::NoLane { lane, reason: reason.into() }
 }
 
-fn bind(endpoint: &Endpoint, insecure: bool) -> Result<(PrivateFd, SocketAddr)> {
+/// Every client would refuse it, and this is the better place to say so.
+fn check_may_serve(identity: &Identity) -> Result<()> {
+    let serves = identity.permits().iter().any(|permit| permit.resource == Resource::Serve);
+    if identity.tenant().is_some() && !serves {
+        return Err(Error::refused(format_args!(
+            "the {identity} may not listen on a port; use one that was issued with --serve"
+        )));
+    }
+    Ok(())
+}
+
+fn bind(endpoint: &Endpoint, anywhere: bool) -> Result<(PrivateFd, SocketAddr)> {
     let mut failure = Errno::ADDRNOTAVAIL;
     for address in resolve_now(endpoint)? {
-        if !insecure && !address.ip().to_canonical().is_loopback() {
+        if !anywhere && !address.ip().to_canonical().is_loopback() {
             return Err(trust::beyond_loopback(address));
         }
         match bind_one(address) {

@@ -9,6 +9,7 @@ mod device;
 mod dial;
 mod directory;
 mod listen;
+mod secure;
 mod task;
 mod trust;
 
@@ -19,25 +20,35 @@ pub use directory::runtime_directory;
 pub(crate) use listen::Listening;
 pub(crate) use task::{Task, Waiter};
 
+use crate::auth::Pass;
+use crate::lanes::AnyLink;
 use crate::lanes::rdma::Rdma;
 use crate::lanes::shm::{Rings, Shm};
-use crate::lanes::{AnyLink, tcp::Tcp};
+use crate::session::Scope;
 use crate::wire::handshake::{Terms, printable};
-use crate::{Domain, Info, Lane, Options, Peer};
+use crate::{Info, Lane, Options, Peer};
 
 /// What a handshake ends with.
 pub(crate) struct Established {
     pub link: AnyLink,
-    pub domain: Domain,
+    pub scope: Scope,
+    pub pass: Option<Pass>,
     pub info: Info,
     pub ours: Terms,
     pub theirs: Terms,
     pub relay: bool,
 }
 
+/// A peer whom this end accepts, and the credential that it does so under, if any.
+struct Known {
+    peer: Peer,
+    pass: Option<Pass>,
+}
+
 /// What the two ends have settled, apart from the link.
 struct Agreement<'a> {
-    peer: Peer,
+    known: Known,
+    scope: Scope,
     lane: Lane,
     why_not_faster: Option<&'a str>,
     name: &'a str,
@@ -53,19 +64,28 @@ enum Prepared {
 }
 
 impl Established {
-    fn new(prepared: Prepared, channel: Channel, domain: &Domain, agreement: Agreement) -> Self {
-        let Agreement { peer, lane, why_not_faster, name, ours, mut theirs } = agreement;
+    fn new(prepared: Prepared, channel: Channel, agreement: Agreement) -> Self {
+        let Agreement {
+            known: Known { peer, pass },
+            scope,
+            lane,
+            why_not_faster,
+            name,
+            ours,
+            mut theirs,
+        } = agreement;
         let mut link = match prepared {
             Prepared::Shm(rings) => AnyLink::Shm(Shm::new(channel.socket, rings)),
             Prepared::Rdma(mut rdma) => {
-                rdma.watch_over(channel.socket);
+                rdma.watch_over(channel.into_link(false));
                 AnyLink::Rdma(rdma)
             }
-            Prepared::Tcp => AnyLink::Other(Box::new(Tcp::new(channel.socket, ours.relay))),
+            Prepared::Tcp => channel.into_link(ours.relay),
         };
         let info = Info {
             peer,
             lane,
+            encrypted: matches!(link, AnyLink::Tls(_)),
             why_not_faster: why_not_faster.map(printable),
             device: link.rdma().map(|rdma| rdma.device()),
             capabilities: link.capabilities(),
@@ -74,13 +94,6 @@ impl Established {
             max_message: theirs.max_message.min(crate::limits::MAX_MESSAGE as u64) as usize,
             credit: theirs.credit_bytes,
         };
-        Self {
-            link,
-            domain: domain.clone(),
-            info,
-            ours: ours.terms.clone(),
-            theirs,
-            relay: ours.relay,
-        }
+        Self { link, scope, pass, info, ours: ours.terms.clone(), theirs, relay: ours.relay }
     }
 }

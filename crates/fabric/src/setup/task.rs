@@ -19,16 +19,28 @@ use crate::{Error, Result};
 pub(crate) struct Waiter {
     reactor: Arc<Reactor>,
     token: Token,
-    resume_at: Arc<Mutex<Instant>>,
+    status: Arc<Mutex<Status>>,
+}
+
+/// What a task tells its poller.
+struct Status {
+    resume_at: Instant,
+    is_admitted: bool,
 }
 
 impl Waiter {
     pub fn new(reactor: Arc<Reactor>, token: Token) -> Self {
-        Self { reactor, token, resume_at: Arc::new(Mutex::new(Instant::now())) }
+        let status = Status { resume_at: Instant::now(), is_admitted: false };
+        Self { reactor, token, status: Arc::new(status.into()) }
+    }
+
+    /// The peer has proved who it is, so its handshake need not make way for others.
+    pub(super) fn note_admitted(&self) {
+        lock(&self.status).is_admitted = true;
     }
 
     async fn suspend(&self, until: Instant) {
-        *lock(&self.resume_at) = until;
+        lock(&self.status).resume_at = until;
         let mut resumed = false;
         poll_fn(|_| {
             if std::mem::replace(&mut resumed, true) { Poll::Ready(()) } else { Poll::Pending }
@@ -76,6 +88,10 @@ impl Task {
 
     /// When the task wants resuming, if its descriptor does not come first.
     pub fn resume_at(&self) -> Instant {
-        *lock(&self.waiter.resume_at)
+        lock(&self.waiter.status).resume_at
+    }
+
+    pub fn is_admitted(&self) -> bool {
+        lock(&self.waiter.status).is_admitted
     }
 }

@@ -7,6 +7,8 @@ use nix::unistd::{Group, Uid, User, getgrouplist};
 use rustix::io::Errno;
 
 use super::Channel;
+use super::channel::hung_up;
+use crate::auth::GIVE_ONE;
 use crate::sys::socket_owner;
 use crate::{Error, Peer, Result};
 
@@ -56,11 +58,11 @@ impl Trust {
     /// `side` names this end in the refusal.
     pub fn admit(&self, channel: &Channel, side: &str) -> Result<Peer> {
         let unknown = |errno| match errno {
-            Errno::NOTCONN => Error::PeerLost("it hung up in the handshake".into()),
+            Errno::NOTCONN => hung_up(),
             _ => Error::Refused(
                 format!(
                     "the kernel does not tell the {side} who is at the other end ({errno}); \
-                     use a far:///NAME address, or say ?insecure at both ends"
+                     use a far:///NAME address, or give both ends a credential"
                 )
                 .into(),
             ),
@@ -88,11 +90,10 @@ impl Trust {
 }
 
 pub(super) fn beyond_loopback(address: std::net::SocketAddr) -> Error {
-    let text = format!(
-        "{address} is beyond loopback, where nothing proves who a peer is; \
-         on a network that you trust, say ?insecure at both ends"
-    );
-    Error::Refused(text.into())
+    Error::refused(format_args!(
+        "a credential is missing, and {address} is beyond loopback; {GIVE_ONE} (`farlane auth new` \
+         makes one), or say ?insecure at both ends on a network that you trust"
+    ))
 }
 
 /// A TCP socket has no groups, so its user's are looked up.

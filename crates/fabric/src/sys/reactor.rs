@@ -18,6 +18,7 @@ pub(crate) enum Token {
     Listener(u32),
     Foreign(RawFd),
     Waker,
+    Credentials,
 }
 
 impl Token {
@@ -27,6 +28,7 @@ impl Token {
             Self::Listener(index) => 1 << 32 | u64::from(index),
             Self::Foreign(fd) => 2 << 32 | u64::from(fd as u32),
             Self::Waker => 3 << 32,
+            Self::Credentials => 4 << 32,
         }
     }
 
@@ -35,7 +37,8 @@ impl Token {
             0 => Self::Connection(data as u32),
             1 => Self::Listener(data as u32),
             2 => Self::Foreign(data as RawFd),
-            _ => Self::Waker,
+            3 => Self::Waker,
+            _ => Self::Credentials,
         }
     }
 }

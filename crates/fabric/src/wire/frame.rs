@@ -25,6 +25,7 @@ mod kind {
     pub const FETCH: u8 = 8;
     pub const FETCHED: u8 = 9;
     pub const RELEASE: u8 = 10;
+    pub const EXPELLED: u8 = 11;
 
     pub const IMPORT: u8 = 16;
     pub const READ: u8 = 17;
@@ -124,6 +125,8 @@ pub(crate) enum Frame<'a> {
     Release {
         key: u64,
     },
+    /// The receiver's credential is no longer admitted. Nothing follows.
+    Expelled,
 
     Import {
         key: RemoteKey,
@@ -190,6 +193,7 @@ impl<'a> Frame<'a> {
                 .map(|[address, key]| Self::Fetch { len: value, from: Target { address, key } }),
             kind::FETCHED => bare(Self::Fetched),
             kind::RELEASE => words(extension).map(|[key]| Self::Release { key }),
+            kind::EXPELLED => bare(Self::Expelled),
             kind::IMPORT => {
                 let (key, rest) = keyed()?;
                 Some(Self::Import { key, issuer: Issuer::read_from_bytes(rest).ok()? })
@@ -257,6 +261,7 @@ impl<'a> Frame<'a> {
             }
             Self::Fetched => put(kind::FETCHED, 0, 0, &[], &[]),
             Self::Release { key } => put(kind::RELEASE, 0, 0, &[], le(key).as_bytes()),
+            Self::Expelled => put(kind::EXPELLED, 0, 0, &[], &[]),
             Self::Import { key, issuer } => put(kind::IMPORT, 0, 0, &key.0, issuer.as_bytes()),
             Self::Read { key, ranges } => put(kind::READ, 0, 0, &key.0, ranges.as_bytes()),
             Self::Write { key, ranges } => put(kind::WRITE, 0, 0, &key.0, ranges.as_bytes()),

@@ -26,6 +26,20 @@ pub(crate) struct Hello {
     pub name: String,
     #[serde(default)]
     pub insecure: bool,
+    /// On a Unix socket: it has a credential to show.
+    #[serde(default)]
+    pub credential: bool,
+    /// The certificates of the peers that it acts for, in base64.
+    #[serde(default)]
+    pub behalf: Vec<String>,
+}
+
+/// The listener's answer to a hello. After `tls` comes a TLS handshake, and the offer inside it.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(untagged)]
+pub(crate) enum Opening {
+    Offer(Offer),
+    Challenge { tls: bool },
 }
 
 /// From a listener that has admitted its peer.
@@ -127,6 +141,9 @@ pub(crate) struct Terms {
     pub silence_ms: u64,
     #[serde(default, with = "hex")]
     pub greeting: Vec<u8>,
+    /// The other end may not write, apply atomics or notify.
+    #[serde(default)]
+    pub read_only: bool,
 }
 
 impl Terms {

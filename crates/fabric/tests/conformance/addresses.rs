@@ -27,7 +27,7 @@ fn connect(address: impl std::fmt::Display) -> Result<Connection> {
 }
 
 fn neighbours_get_shm_by_any_address(_: &Test) {
-    let listener = Domain::new().unwrap().listen(LISTEN).unwrap();
+    let listener = Domain::new().unwrap().listen(here()).unwrap();
     let port = listener.address().host().unwrap().1;
     for address in [
         DIAL.into(),
@@ -55,7 +55,7 @@ fn another_runtime_directory_is_another_host(test: &Test) {
         refused!(connect(format!("{address}?lane=shm")), Error::NoLane { lane: Lane::Shm, .. });
         refused!(connect(DIAL), Error::Unreachable(_));
     });
-    let listener = Domain::new().unwrap().listen(LISTEN).unwrap();
+    let listener = Domain::new().unwrap().listen(here()).unwrap();
     let mut peer = stranger.spawn_with(&[("FARLANE_RUNTIME_DIR", "elsewhere")]);
     peer.say(listener.address());
     peer.finish();
@@ -73,7 +73,7 @@ fn a_forced_lane_never_falls_back(_: &Test) {
 
 fn a_name_has_one_owner(_: &Test) {
     let domain = Domain::new().unwrap();
-    let first = domain.listen(LISTEN).unwrap();
+    let first = domain.listen(here()).unwrap();
     refused!(domain.listen(DIAL), Error::InUse(_));
     refused!(domain.listen(&first.address().to_string()), Error::InUse(_));
     drop(first);

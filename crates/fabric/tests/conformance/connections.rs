@@ -19,7 +19,7 @@ cases![
 
 fn connect_may_precede_listen(test: &Test) {
     let late = test.role(|_| {
-        let mut listener = Domain::new().unwrap().listen(LISTEN).unwrap();
+        let mut listener = Domain::new().unwrap().listen(here()).unwrap();
         test.accept(&mut listener).send(b"here").unwrap();
     });
     let mut pump = Pump::new(test);
@@ -40,11 +40,12 @@ fn greetings_are_exchanged(test: &Test) {
         assert_eq!(connection.info().greeting, b"pong");
     });
     let options = Options::new().greeting("pong");
-    let mut listener = Domain::new().unwrap().listen_with(LISTEN, &options).unwrap();
+    let mut listener = Domain::new().unwrap().listen_with(here(), &options).unwrap();
     let (peer, connection) = (client.spawn(), test.accept(&mut listener));
     let info = connection.info();
     assert_eq!((&*info.greeting, &*info.name), (&b"ping"[..], "case"));
-    assert_eq!(info.peer.uid, Some(rustix::process::geteuid().as_raw()));
+    // The kernel knows the users of one host, and a credential speaks for any other.
+    assert_eq!(info.peer.uid, (!info.encrypted).then(|| rustix::process::geteuid().as_raw()));
     assert_eq!(info.why_not_faster.is_none(), test.lane() == "shm");
     peer.finish();
 }
@@ -129,7 +130,7 @@ fn a_forked_child_hides_no_death(test: &Test) {
     let parent = test.role(|side| {
         let domain = Domain::new().unwrap();
         let region = domain.allocate(8, Rights::all()).unwrap();
-        let mut listener = domain.listen(LISTEN).unwrap();
+        let mut listener = domain.listen(here()).unwrap();
         let mut end = End { connection: test.accept(&mut listener), domain };
         // SAFETY: the library's threads hold nothing that the child goes on to use.
         if unsafe { libc::fork() } == 0 {
@@ -150,7 +151,7 @@ fn a_forked_child_hides_no_death(test: &Test) {
     peer.kill();
     end.connection.set_timeout(Some(Duration::from_secs(5)));
     refused!(end.connection.receive(), Error::PeerLost(_));
-    end.domain.listen(LISTEN).unwrap();
+    end.domain.listen(here()).unwrap();
 }
 
 fn another_process_reads_the_counters(test: &Test) {

@@ -63,7 +63,7 @@ fn hosts_with_cards_get_verbs(test: &Test) {
         assert_says(connection.info().device.as_ref().unwrap(), &port().device);
     });
     port();
-    let listener = Domain::new().unwrap().listen(LISTEN).unwrap();
+    let listener = Domain::new().unwrap().listen(here()).unwrap();
     assert_eq!(connect(&listener.address().to_string()).unwrap().lane(), Lane::Shm);
     let mut peer = stranger.spawn_with(&[("FARLANE_RUNTIME_DIR", "elsewhere")]);
     peer.say(listener.address());
@@ -87,7 +87,7 @@ fn a_card_without_a_path_falls_back(test: &Test) {
     ip("rule add pref 1 lookup local");
     ip("rule del pref 0");
     ip("rule add pref 0 to 198.51.100.1 blackhole");
-    let listener = Domain::new().unwrap().listen(&format!("{LISTEN}&device=apart")).unwrap();
+    let listener = Domain::new().unwrap().listen(&format!("{}&device=apart", here())).unwrap();
     let mut peer =
         stranger.spawn_with(&[("FARLANE_RUNTIME_DIR", "elsewhere"), ("FI_PROVIDER", "tcp")]);
     peer.say(listener.address());
@@ -96,7 +96,7 @@ fn a_card_without_a_path_falls_back(test: &Test) {
 }
 
 fn devices_are_chosen_and_checked(_: &Test) {
-    let (port, _listener) = (port(), Domain::new().unwrap().listen(LISTEN).unwrap());
+    let (port, _listener) = (port(), Domain::new().unwrap().listen(here()).unwrap());
     let gid = port.gids.iter().rfind(|gid| !gid.roce_v1).unwrap().index;
     for name in [&port.device].into_iter().chain(&port.pci).chain(&port.interfaces) {
         let options = format!("device={name}&gid-index={gid}&traffic-class=96&service-level=3");
@@ -145,7 +145,7 @@ fn a_low_memlock_limit_names_its_remedy(test: &Test) {
     port();
     need_root();
     let domain = Domain::new().unwrap();
-    let mut listener = domain.listen(LISTEN).unwrap();
+    let mut listener = domain.listen(here()).unwrap();
     starved.spawn().finish();
     let (peer, mut end) = (frugal.spawn(), End { connection: test.accept(&mut listener), domain });
     let region = end.domain.allocate(LEN, Rights::all()).unwrap();
@@ -187,7 +187,7 @@ fn a_stream_of_small_writes_is_chained(test: &Test) {
 fn large_regions_are_pinned_aside(_: &Test) {
     port();
     let domain = Domain::new().unwrap();
-    let (_listener, mut connection) = (domain.listen(LISTEN).unwrap(), connect(VERBS).unwrap());
+    let (_listener, mut connection) = (domain.listen(here()).unwrap(), connect(VERBS).unwrap());
     let region = domain.allocate(200 * MIB, Rights::all()).unwrap();
     let window = region.window(8.., Rights::all()).unwrap();
     for (key, earlier) in [(region.descriptor(), 0), (window.descriptor(), 1)] {
@@ -212,7 +212,7 @@ fn the_device_carries_the_bytes(_: &Test) {
     };
     let domain = Domain::new().unwrap();
     let region = domain.register(pattern(1, LEN), Rights::REMOTE_READ).unwrap();
-    let _publication = domain.publish(LISTEN, &region).unwrap();
+    let _publication = domain.publish(here(), &region).unwrap();
     let (mut remote, mut bytes) =
         (Domain::new().unwrap().open(VERBS, PATIENCE).unwrap(), vec![0; LEN]);
     let before = packets();
@@ -238,7 +238,7 @@ fn windows_are_the_devices_own(test: &Test) {
     });
     guest_only();
     let (mut peer, domain) = (user.spawn(), Domain::new().unwrap());
-    let mut end = End { connection: test.accept(&mut domain.listen(LISTEN).unwrap()), domain };
+    let mut end = End { connection: test.accept(&mut domain.listen(here()).unwrap()), domain };
     let region = end.domain.allocate(40 * 4 * KIB, Rights::all()).unwrap();
     let regions = || rdma(&format!("resource show mr pid {}", std::process::id())).lines().count();
     let (before, mut windows) = (regions(), Vec::new());
@@ -264,7 +264,7 @@ fn all_atomics_go_through_the_device(test: &Test) {
     port();
     let domain = Domain::new().unwrap();
     let region = domain.allocate(8, Rights::REMOTE_ATOMIC).unwrap();
-    let _publication = domain.publish(LISTEN, &region).unwrap();
+    let _publication = domain.publish(here(), &region).unwrap();
     let mut peers = ["verbs", "shm", "tcp"].map(|lane| {
         let mut peer = adder.spawn();
         peer.say(format_args!("{DIAL}?lane={lane}"));

@@ -156,7 +156,7 @@ fn keys_keep_to_their_domain(test: &Test) {
         refused!(end.read(&region, 0, 6), Error::Invalid(_));
     });
     let other = Domain::new().unwrap();
-    let _listener = other.listen("far:///other?listen=127.0.0.1:0").unwrap();
+    let _listener = other.listen(&here().replace("case", "other")).unwrap();
     let region = other.allocate(64, Rights::all()).unwrap();
     let window = region.window_in(&end.domain, .., Rights::REMOTE_WRITE).unwrap();
     refused!(end.domain.publish("far:///no?listen=127.0.0.1:0", &region), Error::WrongDomain);
@@ -195,7 +195,7 @@ fn a_descriptor_from_before_a_restart_is_stale(test: &Test) {
     let owner = test.role(|side| {
         let domain = Domain::new().unwrap();
         let region = domain.allocate(64, Rights::all()).unwrap();
-        let _listener = domain.listen(LISTEN).unwrap();
+        let _listener = domain.listen(here()).unwrap();
         side.say(region.descriptor());
         side.linger();
     });

@@ -97,9 +97,7 @@ fn either_side_dies_and_nothing_is_left(test: &Test) {
         let mut pump = Pump::new(test);
         let (seed, options) = (side.hear().parse::<u64>().unwrap(), Options::new());
         if seed.is_multiple_of(2) {
-            pump.poller
-                .listen(&pump.domain, &format!("{VICTIM}?listen=127.0.0.1:0"), &options)
-                .unwrap();
+            pump.poller.listen(&pump.domain, &here().replace(DIAL, VICTIM), &options).unwrap();
         } else {
             pump.poller.connect(&pump.domain, DIAL, &options).unwrap();
         }
@@ -153,7 +151,7 @@ fn either_side_dies_and_nothing_is_left(test: &Test) {
     }
     assert_eq!(Some(holdings()), before);
 
-    drop(pump.domain.listen(&format!("{VICTIM}?listen=127.0.0.1:0")).unwrap());
+    drop(pump.domain.listen(&here().replace(DIAL, VICTIM)).unwrap());
     drop(pump);
     let left: Vec<_> =
         fs::read_dir(farlane_fabric::runtime_directory().unwrap()).unwrap().collect();

@@ -25,13 +25,16 @@ mod regions;
 mod revocation;
 #[cfg(feature = "tokio")]
 mod tasks;
+mod tenants;
 mod trust;
+mod wiretaps;
 
 use harness::{Group, TestLane};
 
 const LANES: &[TestLane] = &[
     TestLane { label: "shm", variables: &[] },
     TestLane { label: "tcp", variables: &[] },
+    TestLane { label: "tcp-tls", variables: &[("FARLANE_AUTH", "everyone")] },
     TestLane { label: "verbs", variables: &[] },
     TestLane {
         label: "ofi-tcp",
@@ -60,9 +63,11 @@ const ON_EVERY_LANE: &[Group] = &[
     #[cfg(feature = "tokio")]
     tasks::CASES,
     kills::CASES,
+    tenants::CASES,
 ];
 
-const ONCE: &[Group] = &[addresses::CASES, trust::CASES, misbehaviour::CASES, devices::CASES];
+const ONCE: &[Group] =
+    &[addresses::CASES, trust::CASES, wiretaps::CASES, misbehaviour::CASES, devices::CASES];
 
 fn main() -> std::process::ExitCode {
     harness::main(LANES, ON_EVERY_LANE, ONCE)

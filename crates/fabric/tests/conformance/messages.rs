@@ -168,7 +168,7 @@ fn flushed_messages_outlive_their_sender(test: &Test) {
         side.say("arrived");
         side.linger();
     });
-    let (mut peer, mut listener) = (sender.spawn(), Domain::new().unwrap().listen(LISTEN).unwrap());
+    let (mut peer, mut listener) = (sender.spawn(), Domain::new().unwrap().listen(here()).unwrap());
     peer.expect("arrived");
     peer.kill();
     let mut connection = test.accept(&mut listener);

@@ -35,7 +35,7 @@ struct Owner<'a> {
 impl<'a> Owner<'a> {
     fn new(test: &'a Test, options: &Options) -> Self {
         let mut pump = Pump::new(test);
-        let (_, address) = pump.poller.listen(&pump.domain, LISTEN, options).unwrap();
+        let (_, address) = pump.poller.listen(&pump.domain, here(), options).unwrap();
         let region = pump.domain.register(pattern(1, MIB), Rights::REMOTE_READ).unwrap();
         let bystander = test.connect().connection;
         pump.accept();

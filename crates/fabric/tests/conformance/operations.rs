@@ -106,7 +106,7 @@ fn atomics_from_several_processes(test: &Test) {
         side.say(tickets);
     });
     let domain = Domain::new().unwrap();
-    let _listener = domain.listen(LISTEN).unwrap();
+    let _listener = domain.listen(here()).unwrap();
     let region = domain.allocate(16, Rights::REMOTE_ATOMIC).unwrap();
     let window = region.window(.., Rights::REMOTE_ATOMIC).unwrap();
     let mut peers = [(); 4].map(|()| adder.spawn());

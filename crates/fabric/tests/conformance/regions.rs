@@ -253,7 +253,7 @@ fn published(test: &Test) {
     let domain = Domain::new().unwrap();
     let builder = domain.region(Rights::REMOTE_WRITE).addressing(Addressing::Virtual);
     let region = builder.allocate(4096).unwrap();
-    let mut inbox = domain.publish(LISTEN, &region).unwrap();
+    let mut inbox = domain.publish(here(), &region).unwrap();
     // The writers have come and gone before the owner first looks.
     (0..3).for_each(|_| writer.spawn().finish());
     (0..3).for_each(|_| assert_eq!(inbox.wait().unwrap().value, 5));
@@ -329,7 +329,7 @@ fn a_relay_takes_no_part_where_the_lane_allows(test: &Test) {
     let region = owner.allocate(LEN, Rights::REMOTE_READ | Rights::REMOTE_WRITE).unwrap();
     let _first = owner.publish("far:///first?lane=shm", &region).unwrap();
     let (relay, domain) = (relay.spawn(), Domain::new().unwrap());
-    let mut end = End { connection: test.accept(&mut domain.listen(LISTEN).unwrap()), domain };
+    let mut end = End { connection: test.accept(&mut domain.listen(here()).unwrap()), domain };
     let (writable, read_only) = (end.take(), end.take());
     assert_eq!(writable.as_ptr().is_some(), end.maps());
     assert!(read_only.as_ptr().is_none(), "the file would let it write");

@@ -32,7 +32,7 @@ fn many_tasks_share_one_connection(test: &Test) {
     });
     let peer = owner.spawn();
     block_on(async {
-        let listener = Listener::new(&Domain::new().unwrap(), LISTEN, &Options::new()).unwrap();
+        let listener = Listener::new(&Domain::new().unwrap(), here(), &Options::new()).unwrap();
         let connection = listener.accept().await.unwrap();
         test.check_lane(connection.info());
         let descriptor = Descriptor::from_bytes(&connection.receive().await.unwrap()).unwrap();
@@ -62,7 +62,7 @@ fn dropped_futures_lose_nothing(test: &Test) {
     let owner = test.role(|side| {
         let domain = Domain::new().unwrap();
         let region = served(&domain, &pattern(1, MIB));
-        let connection = test.accept(&mut domain.listen(LISTEN).unwrap());
+        let connection = test.accept(&mut domain.listen(here()).unwrap());
         let mut end = End { domain, connection };
         end.offer(&region);
         for number in 0..50 {
@@ -109,13 +109,13 @@ fn publications_hear_all_peers(test: &Test) {
     let (peers, domain) = ([(); 3].map(|()| writer.spawn()), Domain::new().unwrap());
     let region = domain.allocate(8, Rights::REMOTE_ATOMIC).unwrap();
     block_on(async {
-        let (publication, mut seen) = (Publication::new(&domain, LISTEN, &region).unwrap(), 0);
+        let (publication, mut seen) = (Publication::new(&domain, here(), &region).unwrap(), 0);
         for _ in &peers {
             seen |= 1 << publication.wait().await.unwrap().value;
         }
         assert_eq!(seen, 0b111);
         drop(publication);
-        domain.listen(LISTEN).unwrap();
+        domain.listen(here()).unwrap();
     });
     peers.into_iter().for_each(Peer::finish);
 }

@@ -58,7 +58,7 @@ fn other_users_get_nothing(test: &Test) {
     let owner = test.role(|side| {
         let domain = Domain::new().unwrap();
         let region = domain.allocate(8, Rights::all()).unwrap();
-        let publication = domain.publish(LISTEN, &region).unwrap();
+        let publication = domain.publish(here(), &region).unwrap();
         side.say(publication.address());
         side.linger();
     });

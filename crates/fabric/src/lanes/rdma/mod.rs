@@ -21,11 +21,11 @@ pub(crate) use transport::{Traits, Transport};
 use window::{Stamp, Window};
 use zerocopy::{FromZeros, IntoBytes};
 
-use super::{Capabilities, Link};
+use super::{AnyLink, Capabilities, Link};
 use crate::counters::{Count, Counters};
 use crate::memory::Span;
 use crate::region::Protection;
-use crate::sys::{self, fork::PrivateFd};
+use crate::sys;
 use crate::wire::handshake::Card;
 use crate::{Error, Result};
 
@@ -122,8 +122,8 @@ impl Rdma {
     }
 
     /// Takes over the handshake's socket.
-    pub fn watch_over(&mut self, socket: PrivateFd) {
-        self.control.socket = Some(socket);
+    pub fn watch_over(&mut self, stream: AnyLink) {
+        self.control.stream = Some(stream);
         self.transport.settle();
     }
 
@@ -203,6 +203,11 @@ impl Rdma {
         self.control.say(Control::FAREWELL);
     }
 
+    /// Tells the peer that its credential is no longer admitted.
+    pub fn say_expelled(&mut self) {
+        self.control.say(Control::EXPELLED);
+    }
+
     /// Gives back what only a busy connection needs. True if some is left for later.
     pub fn trim(&mut self) -> bool {
         self.window.narrow();
@@ -240,14 +245,12 @@ impl Link for Rdma {
 
     fn watch(&self, watch: &mut dyn FnMut(BorrowedFd, EventFlags) -> Result<()>) -> Result<()> {
         watch(self.transport.descriptor(), EventFlags::IN)?;
-        self.control
-            .descriptor()
-            .map_or(Ok(()), |socket| watch(socket, EventFlags::IN | EventFlags::RDHUP))
+        self.control.stream.as_ref().map_or(Ok(()), |stream| stream.watch(watch))
     }
 
-    fn signal(&mut self, _: EventFlags) {
+    fn signal(&mut self, events: EventFlags) {
         self.transport.signal();
-        for word in self.control.hear() {
+        for word in self.control.hear(events) {
             self.attempt(|it| it.transport.hear(word, &mut it.queue, &mut it.control));
         }
     }

@@ -3,6 +3,7 @@
 //! The one executable plays three parts, told apart by its environment: the runner, a case,
 //! and a role that the case has declared.
 
+mod authority;
 mod data;
 mod isolation;
 mod process;
@@ -15,6 +16,7 @@ use std::os::unix::process::CommandExt;
 use std::process::{ExitCode, Stdio};
 use std::time::{Duration, Instant};
 
+pub use authority::Authority;
 pub use data::*;
 use farlane_fabric::{Domain, Error};
 pub use isolation::*;
@@ -39,6 +41,11 @@ pub struct TestLane {
 impl TestLane {
     fn name(&self) -> &'static str {
         self.label.split('-').next().unwrap()
+    }
+
+    /// With a credential, a case and its peers are in two networks.
+    fn is_apart(&self) -> bool {
+        self.variables.iter().any(|&(name, _)| name == "FARLANE_AUTH")
     }
 }
 
@@ -95,6 +102,10 @@ pub fn main(lanes: &'static [TestLane], on_every_lane: &[Group], once: &[Group])
             eprintln!("{part} {panic}");
             std::process::exit(101);
         }));
+        if case.lane.is_some_and(TestLane::is_apart) && std::env::var_os(ROLE).is_none() {
+            enter_two_networks();
+            Authority::new("everyone");
+        }
         if case.lane.is_some()
             && std::env::var_os(ROLE).is_none()
             && let Err(error @ Error::NoLane { .. }) =
@@ -120,6 +131,7 @@ fn run(case: &Case) -> Result<Completion, Failed> {
         .env(CASE, &case.name)
         .env("FARLANE_RUNTIME_DIR", scratch.path().join("run"))
         .env("FARLANE_LANE", case.lane.map_or("", TestLane::name))
+        .env("FARLANE_AUTH", "none")
         .envs(case.lane.iter().flat_map(|lane| lane.variables.iter().copied()))
         .env_remove("FARLANE_ALLOW")
         .current_dir(scratch.path())

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use farlane_fabric::{Completion, ConnectionId, Descriptor, Domain, Error, Event, Events, Import};
 use farlane_fabric::{Message, Op, Options, Poller};
 
-use super::{DIAL, LISTEN, PATIENCE, Test};
+use super::{DIAL, PATIENCE, Test, here};
 
 pub struct Pump<'a> {
     pub domain: Domain,
@@ -25,7 +25,7 @@ impl<'a> Pump<'a> {
 
     pub fn listening(test: &'a Test, options: &Options) -> Self {
         let mut pump = Self::new(test);
-        pump.poller.listen(&pump.domain, LISTEN, options).unwrap();
+        pump.poller.listen(&pump.domain, here(), options).unwrap();
         pump
     }
 

@@ -1,14 +1,20 @@
 //! What a case is given: its lane, its peers, and connections to them.
 
 use std::cell::Cell;
+use std::sync::LazyLock;
 use std::time::Duration;
 
 use farlane_fabric::{Connection, Descriptor, Domain, Import, Info, Listener, Options};
 
-use super::{Peer, Pump, Role, Side};
+use super::{Peer, Pump, Role, Side, own_host};
 
-/// Where a case listens. The port lets any lane be forced.
-pub const LISTEN: &str = "far:///case?listen=127.0.0.1:0";
+/// Where this process listens. The port lets any lane be forced.
+pub fn here() -> &'static str {
+    static HERE: LazyLock<String> =
+        LazyLock::new(|| format!("far:///case?listen={}:0", own_host()));
+    &HERE
+}
+
 /// Where its peers find it, whichever starts first.
 pub const DIAL: &str = "far:///case";
 /// A wait that only a hang outlasts, however loaded the machine is.
@@ -37,6 +43,7 @@ impl Test {
     pub fn role(&self, play: impl FnOnce(Side)) -> Role {
         let index = self.declared.replace(self.declared.get() + 1);
         if self.playing == Some(index) {
+            super::join_far_network();
             play(Side);
             std::process::exit(0);
         }
@@ -47,7 +54,7 @@ impl Test {
     pub fn pair(&self, play: impl FnOnce(Side, &mut End)) -> (Peer, End) {
         let peer = self.role(|side| play(side, &mut self.connect())).spawn();
         let domain = Domain::new().unwrap();
-        let connection = self.accept(&mut domain.listen(LISTEN).unwrap());
+        let connection = self.accept(&mut domain.listen(here()).unwrap());
         (peer, End { domain, connection })
     }
 
@@ -81,6 +88,7 @@ impl Test {
     }
 
     pub fn check_lane(&self, info: &Info) {
+        assert!(info.encrypted || super::own_host() == "127.0.0.1", "it is in plain text");
         assert!(self.lane.is_none_or(|lane| lane == info.lane.name()), "took {}", info.lane);
     }
 }

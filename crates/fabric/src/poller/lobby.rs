@@ -1,0 +1,92 @@
+//! Peers that have connected and not yet proved who they are. However many come, they take a
+//! bounded share of the poller and of its log.
+
+use std::collections::HashMap;
+use std::net::{IpAddr, Ipv6Addr};
+use std::time::{Duration, Instant};
+
+use super::connections::{Connections, State};
+use crate::limits::MAX_HANDSHAKES;
+use crate::{ConnectionId, Error};
+
+/// How long a handshake is safe from being pushed out by newer ones.
+const GRACE: Duration = Duration::from_millis(250);
+
+/// At most so many refusals in so long are logged as warnings.
+const WARNINGS: (u32, Duration) = (10, Duration::from_secs(10));
+
+struct Stranger {
+    connection: ConnectionId,
+    /// `None` on a Unix socket.
+    host: Option<IpAddr>,
+    since: Instant,
+}
+
+impl Stranger {
+    /// A host on IPv6 has a whole subnet of addresses to choose from.
+    fn origin(&self) -> Option<IpAddr> {
+        self.host.map(|host| match host {
+            IpAddr::V6(host) => Ipv6Addr::from_bits(host.to_bits() >> 64 << 64).into(),
+            host => host,
+        })
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Lobby {
+    /// Oldest first. Some may have been admitted or have gone since.
+    strangers: Vec<Stranger>,
+    /// How many refusals there have been since when.
+    refusals: Option<(u32, Instant)>,
+}
+
+impl Lobby {
+    pub fn enter(&mut self, connection: ConnectionId, host: Option<IpAddr>, since: Instant) {
+        self.strangers.push(Stranger { connection, host, since });
+    }
+
+    /// Whether one more may enter, if need be in the place of the oldest of the host that has the
+    /// most. So a flood pushes out its own.
+    pub fn make_room(&mut self, connections: &mut Connections, now: Instant) -> bool {
+        if self.strangers.len() >= MAX_HANDSHAKES {
+            self.strangers.retain(|stranger| {
+                connections.get(stranger.connection).is_ok_and(
+                    |entry| matches!(&entry.state, State::Handshake { task, .. } if !task.is_admitted()),
+                )
+            });
+        }
+        if self.strangers.len() >= MAX_HANDSHAKES
+            && let Some(place) =
+                self.least_wanted().filter(|&it| self.strangers[it].since + GRACE <= now)
+        {
+            connections.end(self.strangers.remove(place).connection.index, Error::TimedOut);
+        }
+        self.strangers.len() < MAX_HANDSHAKES
+    }
+
+    fn least_wanted(&self) -> Option<usize> {
+        let mut counts = HashMap::<_, usize>::new();
+        self.strangers.iter().for_each(|it| *counts.entry(it.origin()).or_default() += 1);
+        (0..self.strangers.len()).rev().max_by_key(|&place| counts[&self.strangers[place].origin()])
+    }
+
+    /// Logs why a handshake failed.
+    pub fn report(&mut self, connection: ConnectionId, error: &Error) {
+        let stranger = self.strangers.iter().rfind(|it| it.connection == connection);
+        let host = stranger.and_then(|it| it.host).map_or("this host".into(), |it| it.to_string());
+        match error {
+            Error::PeerLost(_) => {}
+            Error::Refused(why) if self.may_warn() => {
+                tracing::warn!("refused a peer at {host}: {why}")
+            }
+            _ => tracing::debug!("turned a peer at {host} away: {error}"),
+        }
+    }
+
+    fn may_warn(&mut self) -> bool {
+        self.refusals.take_if(|(_, since)| since.elapsed() >= WARNINGS.1);
+        let (count, _) = self.refusals.get_or_insert_with(|| (0, Instant::now()));
+        *count += 1;
+        *count <= WARNINGS.0
+    }
+}
