@@ -57,6 +57,7 @@ impl Place {
         command
             .args(["-c", &line.replace("farlane ", r#"exec "$0" "#), env!("CARGO_BIN_EXE_farlane")])
             .current_dir(self.path(""))
+            .env("FARLANE_AUTH", "none")
             .env("FARLANE_RUNTIME_DIR", self.path("../run"))
             .env_remove("FARLANE_LANE");
         command

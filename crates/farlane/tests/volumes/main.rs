@@ -12,6 +12,7 @@ mod harness;
 
 mod bridge;
 mod copying;
+mod credentials;
 mod disks;
 mod doca;
 mod durability;
@@ -19,6 +20,7 @@ mod managing;
 mod protocol;
 mod requests;
 mod restarts;
+mod tenants;
 
 use harness::Way;
 
@@ -37,11 +39,12 @@ fn main() -> std::process::ExitCode {
     let once = [
         bridge::CASES,
         copying::CASES,
+        credentials::CASES,
         disks::CASES,
         doca::CASES,
         durability::CASES,
         managing::CASES,
         protocol::CASES,
     ];
-    harness::main(WAYS, &[requests::CASES, restarts::CASES], &once)
+    harness::main(WAYS, &[requests::CASES, restarts::CASES, tenants::CASES], &once)
 }

@@ -36,7 +36,8 @@ pub struct BridgeOptions {
 /// Relays between initiators on this host and some targets, until it is stopped or dropped.
 ///
 /// A volume is looked for at each target in turn. A new one is made at the first target, and
-/// drafts that will have no name are spread over them all.
+/// drafts that will have no name are spread over them all. A target allows only what both the
+/// bridge's credential and the initiator's do.
 pub struct Bridge {
     address: Address,
     setup: Mailbox<Notice>,
@@ -73,7 +74,12 @@ impl Bridge {
         }
         // Only a mapping can be passed on, so this side is shm whatever the other is.
         let (mut desk, local) = (Desk::new()?, Address::local(name)?.with_option("lane=shm")?);
-        desk.poller.listen(&Domain::new()?, &local.to_string(), &wire::listening().relay(true))?;
+        let guarded = local.clone().with_auth(targets.iter().find_map(Address::auth));
+        desk.poller.listen(
+            &Domain::new()?,
+            &guarded.to_string(),
+            &wire::listening().relay(true),
+        )?;
         let setup = desk.mailbox.clone();
         let to_setup = setup.clone();
         let work = move |desk| Relay::new(desk, to_setup).run();

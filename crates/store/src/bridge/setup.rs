@@ -178,8 +178,8 @@ impl Setup {
         self.hang_up(client);
         let search = client.search.as_ref().expect("it is searching");
         let target = search.target();
-        let (domain, options) =
-            (Domain::new()?, wire::dialling().relay(true).timeout(Duration::ZERO));
+        let options = wire::dialling().relay(true).timeout(Duration::ZERO);
+        let (domain, options) = (Domain::new()?, options.on_behalf_of(&client.end.info.peer));
         let address = self.targets.address(target).to_string();
         let id = self.desk.poller.connect(&domain, &address, &options)?;
         if search.can_pass_over() && !self.targets.is_away(target) {
@@ -257,7 +257,7 @@ impl Setup {
         let upstream = client.upstream.as_ref().expect("it has an owner");
         self.targets.note_silence(upstream.target, &reason);
         let kind = if upstream.end.is_some() { ErrorKind::Unreachable } else { reason.kind() };
-        let error = kind.because(format_args!("the bridge cannot reach its target: {reason}"));
+        let error = kind.because(format_args!("between the bridge and its target: {reason}"));
         self.on_response(client, Response::leaving(error))
     }
 

@@ -1,13 +1,13 @@
 //! The control thread: it accepts connections and answers everything but I/O.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
 
 use farlane_fabric::{ConnectionId, Descriptor, Detached, Event, Events, Import, Info};
 use farlane_fabric::{ListenerId, Op, Rights};
 
-use super::Session;
 use super::worker::{Fence, Order};
+use super::{Session, TargetOptions, permits};
 use crate::crew::{Desk, Mailbox, least_busy};
 use crate::limits::DISK_THREADS;
 use crate::outlet::Outlet;
@@ -28,6 +28,7 @@ pub(super) enum Notice {
         session: Session,
         connection: Option<Box<Detached>>,
     },
+    Reconfigure(Box<TargetOptions>, mpsc::Sender<Result<()>>),
     Stop,
 }
 
@@ -130,6 +131,10 @@ impl Control {
                     self.loads[worker] -= 1;
                     self.take_back(session, connection);
                 }
+                Notice::Reconfigure(options, done) => {
+                    let catalog = self.catalog.clone();
+                    self.clerk.run(move || _ = done.send(catalog.reconfigure(&options)));
+                }
                 Notice::Stop => {
                     self.listener.take().into_iter().for_each(|it| self.desk.poller.unlisten(it));
                     self.workers.iter().for_each(|worker| worker.post(Order::Leave));
@@ -143,8 +148,11 @@ impl Control {
         if client.pending.is_some() || client.outlet.held() > 0 || !control::is_control(message) {
             return self.dismiss(id, control::out_of_turn());
         }
-        let accepted = control::decode(message)
-            .and_then(|request| client.stage.after(&request).map(|stage| (request, stage)));
+        let open = client.volume.as_ref().map(|(volume, _)| volume.info().name).unwrap_or_default();
+        let accepted = control::decode(message).and_then(|request| {
+            let stage = client.stage.after(&request)?;
+            permits::check(&client.info.peer, &request, &open).map(|()| (request, stage))
+        });
         let (request, stage) = match accepted {
             Ok(accepted) => accepted,
             Err(error) => return self.answer(id, Err(error)),
@@ -254,7 +262,9 @@ impl Control {
         if let (Some((_, stage)), Ok(_)) = (client.pending.take(), &response) {
             client.stage = stage;
         }
-        client.outlet.say(&mut self.desk.poller, id, &Response::of(response));
+        let mut response = Response::of(response);
+        permits::narrow(&client.info.peer, &mut response);
+        client.outlet.say(&mut self.desk.poller, id, &response);
     }
 
     fn configure(&mut self, id: ConnectionId, origin: Origin, volume: Opened) -> Response {

@@ -2,17 +2,19 @@
 //!
 //! One `control` thread takes each connection through its stages. A started connection moves to a
 //! polling `worker`, where it is a `queue`, and comes back when it stops or ends. So one thread
-//! owns it at a time, and the data path never waits for the control path.
+//! owns it at a time, and the data path never waits for the control path. `permits` says what a
+//! tenant may do.
 
 mod control;
 mod disks;
+mod permits;
 mod queue;
 mod staging;
 mod worker;
 
 use std::fmt;
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
 
 use control::{Control, Notice};
@@ -23,7 +25,7 @@ use crate::crew::{self, Crew, Desk, Mailbox};
 use crate::outlet::Outlet;
 use crate::volume::{Catalog, Opened};
 use crate::wire::control::Origin;
-use crate::{Cache, Result, ThreadReport, VolumeInfo, wire};
+use crate::{Cache, ErrorKind, Result, ThreadReport, VolumeInfo, wire};
 
 /// What a target serves, and how. The default has only volumes in memory.
 #[derive(Clone, Debug, Default)]
@@ -49,7 +51,7 @@ pub struct TargetOptions {
 }
 
 /// A file or a block device that is served where it is.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct ServedFile {
     /// Where it is.
@@ -121,6 +123,16 @@ impl Target {
     /// Its volumes, in the order of their names.
     pub fn volumes(&self) -> Vec<VolumeInfo> {
         self.catalog.list()
+    }
+
+    /// Takes new [`files`](TargetOptions::files) and a new
+    /// [`memory_limit`](TargetOptions::memory_limit); the other options are fixed at the start.
+    ///
+    /// It fails and changes nothing if a file cannot be opened, or one that is to go is in use.
+    pub fn reconfigure(&self, options: &TargetOptions) -> Result<()> {
+        let (done, result) = mpsc::channel();
+        self.control.post(Notice::Reconfigure(options.clone().into(), done));
+        result.recv().unwrap_or_else(|_| Err(ErrorKind::Other.because("the target has failed")))
     }
 
     /// Finishes the requests that have begun, flushes every volume and tells the initiators so.

@@ -9,10 +9,10 @@ use std::sync::Arc;
 use farlane_fabric::{Completion, ConnectionId, Detached, Domain, Message, Poller};
 use zerocopy::IntoBytes;
 
-use super::Session;
 use super::disks::{Disks, Task};
 use super::staging::Staging;
 use super::worker::Fence;
+use super::{Session, permits};
 use crate::limits::MAX_DEPTH;
 use crate::volume::Job;
 use crate::wire::control::{self, Response, Stage};
@@ -57,6 +57,7 @@ pub(super) struct Queue {
     id: ConnectionId,
     session: Session,
     phase: Phase,
+    read_only: bool,
     /// Where the initiator's memory is in this process, if it is.
     mapping: Option<*mut u8>,
     staging: Option<Staging>,
@@ -82,6 +83,7 @@ impl Queue {
         Self {
             id,
             mapping: session.memory.as_ptr(),
+            read_only: permits::is_read_only(&session.info.peer, &session.volume.info()),
             session,
             phase: Phase::Running,
             staging: None,
@@ -164,7 +166,7 @@ impl Queue {
     #[inline]
     fn begin_some(&mut self, enough: u64, means: &mut Means) -> u64 {
         let volume = &self.session.volume;
-        let (memory, read_only) = (self.session.memory.descriptor().len(), volume.read_only);
+        let (memory, read_only) = (self.session.memory.descriptor().len(), self.read_only);
         let (bounds, mut moved) = (Bounds { size: volume.size(), memory, read_only }, 0);
         while let Some(message) = self.backlog.pop_front() {
             let mut rest = &message[self.begun..];

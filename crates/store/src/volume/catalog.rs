@@ -1,10 +1,8 @@
 //! A target's volumes by name. Lookups never block; changes do, and come one at a time.
 
 use std::collections::BTreeMap;
-use std::fs::{File, Metadata};
-use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt};
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};
-use std::time::UNIX_EPOCH;
 
 use farlane_fabric::Address;
 
@@ -20,20 +18,21 @@ use crate::{Error, ErrorKind, Medium, Result, ServedFile, TargetOptions, VolumeI
 type Entry = Result<Arc<Volume>>;
 
 pub(crate) struct Catalog {
-    volumes: Mutex<BTreeMap<String, Entry>>,
+    pub(super) volumes: Mutex<BTreeMap<String, Entry>>,
+    pub(super) given: Mutex<Vec<ServedFile>>,
     directory: Option<Directory>,
-    cache: Cache,
+    pub(super) cache: Cache,
     budget: Arc<Budget>,
 }
 
 impl Catalog {
     pub fn open(options: &TargetOptions) -> Result<Self> {
-        let limit = options.memory_limit.unwrap_or_else(super::default_limit);
         let catalog = Self {
             volumes: Mutex::default(),
+            given: Mutex::default(),
             directory: options.data.as_deref().map(Directory::open).transpose()?,
             cache: options.cache,
-            budget: Arc::new(Budget { limit, used: 0.into() }),
+            budget: Arc::default(),
         };
         if let Some(directory) = &catalog.directory {
             for name in directory.scan()? {
@@ -44,32 +43,25 @@ impl Catalog {
                 lock(&catalog.volumes).insert(name, entry);
             }
         }
-        options.files.iter().try_for_each(|file| catalog.add_given(file))?;
+        catalog.reconfigure(options)?;
         for &(ref name, size) in &options.memory_volumes {
             catalog.create(name, Draft { size, medium: Medium::Memory })?;
         }
         Ok(catalog)
     }
 
+    /// Takes the settings that can change while it is open.
+    pub fn reconfigure(&self, options: &TargetOptions) -> Result<()> {
+        self.serve_only(&options.files)?;
+        let limit = options.memory_limit.unwrap_or_else(super::default_limit);
+        self.budget.limit.store(limit, Ordering::Relaxed);
+        Ok(())
+    }
+
     fn load(&self, directory: &Directory, name: &str) -> Entry {
         let (file, path) = directory.open_raw(name)?;
         let store = FileStore::new(file, &path, true, self.cache)?;
         Ok(Arc::new(Volume::new(name, directory.identity(name)?, Store::File(store))))
-    }
-
-    fn add_given(&self, ServedFile { path, name, writable }: &ServedFile) -> Result<()> {
-        self.check_vacant(name).map_err(|error| {
-            error.kind().because(format_args!("cannot serve {path:?} under its name: {error}"))
-        })?;
-        // `O_EXCL` refuses a device that is mounted, and does nothing to a file.
-        let flags = libc::O_NONBLOCK | if *writable { libc::O_EXCL } else { 0 };
-        let file = File::options().read(true).write(*writable).custom_flags(flags).open(path);
-        let file = file.during(format_args!("open {path:?}"))?;
-        let id = id_of(&file.metadata().during(format_args!("examine {path:?}"))?);
-        let store = Store::File(FileStore::new(file, path, *writable, self.cache)?);
-        let volume = Volume { read_only: !writable, given: true, ..Volume::new(name, id, store) };
-        lock(&self.volumes).insert(name.clone(), Ok(Arc::new(volume)));
-        Ok(())
     }
 
     pub fn find(&self, name: &str) -> Entry {
@@ -114,7 +106,7 @@ impl Catalog {
         self.directory.as_ref().is_some_and(|directory| directory.has(name))
     }
 
-    fn check_vacant(&self, name: &str) -> Result<()> {
+    pub(super) fn check_vacant(&self, name: &str) -> Result<()> {
         check_name(name)?;
         let is_on_disk = self.is_on_disk(name);
         let volumes = lock(&self.volumes);
@@ -249,13 +241,4 @@ pub(super) fn check_size(size: u64) -> Result<()> {
             .because(format_args!("{size} bytes are over a volume's limit of {MAX_SIZE}")));
     }
     Ok(())
-}
-
-/// An identity for a file that has nothing beside it: the same for as long as the file is.
-fn id_of(file: &Metadata) -> u128 {
-    if file.file_type().is_block_device() {
-        return u128::from(u64::MAX) << 64 | u128::from(file.rdev());
-    }
-    let born = file.created().ok().and_then(|time| time.duration_since(UNIX_EPOCH).ok());
-    u128::from(file.ino()) << 64 | u128::from(born.unwrap_or_default().as_nanos() as u64)
 }

@@ -21,22 +21,22 @@ const BLOCK: usize = 4096;
 const QUICK: u64 = 1 << 20;
 
 /// What all of a target's memory volumes may add up to, so that filling them cannot kill it.
+#[derive(Default)]
 pub(super) struct Budget {
-    pub limit: u64,
+    pub limit: AtomicU64,
     pub used: AtomicU64,
 }
 
 impl Budget {
     /// Changes one volume's share.
     fn change(&self, from: u64, to: u64) -> Result<()> {
-        let after =
-            |used: u64| Some(used - from + to).filter(|&sum| to <= from || sum <= self.limit);
+        let limit = self.limit.load(Ordering::Relaxed);
+        let after = |used: u64| Some(used - from + to).filter(|&sum| to <= from || sum <= limit);
         self.used.fetch_update(Ordering::Relaxed, Ordering::Relaxed, after).map(drop).map_err(
             |used| {
                 ErrorKind::NoSpace.because(format_args!(
-                "{to} bytes would take the memory volumes over their limit of {}, of which {used} \
-                 are taken; use a file, or raise --memory-limit",
-                self.limit
+                "{to} bytes would take the memory volumes over their limit of {limit}, of which \
+                 {used} are taken; use a file, or raise --memory-limit"
             ))
             },
         )

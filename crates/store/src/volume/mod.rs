@@ -7,6 +7,7 @@ mod catalog;
 mod directory;
 mod file;
 mod flush;
+mod given;
 mod memory;
 mod threads;
 

@@ -163,7 +163,9 @@ pub(crate) fn outside_memory(start: u64, len: u64, room: u64) -> Error {
 }
 
 pub(crate) fn read_only() -> Error {
-    ErrorKind::ReadOnly.because("the volume is read-only; serve it with --writable to change it")
+    ErrorKind::ReadOnly.because(
+        "the volume is read-only; it takes a node with --writable, and a credential that may write",
+    )
 }
 
 const DONE: u8 = 1;

@@ -35,7 +35,7 @@ pub(crate) fn dialling() -> Options {
 
 /// The settings of a connection on a target's side.
 pub(crate) fn listening() -> Options {
-    greeting().max_message(MAX_REQUEST_MESSAGE).any_name(true)
+    greeting().max_message(MAX_REQUEST_MESSAGE).any_name(true).checks_tenants(true)
 }
 
 /// Refuses a listener that serves no volumes.

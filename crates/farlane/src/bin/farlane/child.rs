@@ -60,11 +60,15 @@ pub fn scratch() -> Result<tempfile::TempDir> {
     made.context("cannot make a scratch directory; TMPDIR chooses where")
 }
 
-/// Makes this process and its children meet in `directory`, apart from any node of the user's.
+/// Makes this process and its children meet in `directory`, apart from any node or credential of
+/// the user's.
 ///
 /// # Safety
 /// This is the only thread.
 pub unsafe fn meet_in(directory: &std::path::Path) {
     // SAFETY: so no other can be reading the environment.
-    unsafe { std::env::set_var("FARLANE_RUNTIME_DIR", directory) };
+    unsafe {
+        std::env::set_var("FARLANE_RUNTIME_DIR", directory);
+        std::env::set_var("FARLANE_AUTH", "none");
+    }
 }

@@ -1,8 +1,10 @@
 //! `farlane doctor`. Each finding comes from trying the thing, not from a version number.
 
+use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, ensure};
+use farlane::auth::Source;
 use farlane::{Address, Domain, Info, Lane, RdmaPort, Rights};
 use rustix::mm::{self, Advice};
 use rustix::process::{Resource, getrlimit};
@@ -31,11 +33,13 @@ struct Way<'a> {
     lane: &'a str,
     device: &'a Option<String>,
     why_not_faster: &'a Option<String>,
+    encrypted: bool,
 }
 
 type Probe = fn() -> Result<String>;
 
-const FEATURES: [(&str, Probe); 7] = [
+const FEATURES: [(&str, Probe); 8] = [
+    ("credential", credential),
     ("runtime directory", runtime_directory),
     ("sealed memory files", memory_files),
     ("huge pages", huge_pages),
@@ -112,11 +116,19 @@ fn show_port(port: &RdmaPort, output: Output) -> std::io::Result<()> {
 fn show_connection(address: &Address, timeout: Duration, output: Output) -> Result<()> {
     let connection = Domain::new()?.connect(&address.to_string(), timeout)?;
     let info = connection.info();
-    let way =
-        Way { lane: info.lane.name(), device: &info.device, why_not_faster: &info.why_not_faster };
+    let way = Way {
+        lane: info.lane.name(),
+        device: &info.device,
+        why_not_faster: &info.why_not_faster,
+        encrypted: info.encrypted,
+    };
     let finding = Finding { name: address.to_string(), works: true, detail: describe(info) };
     let mut text =
         format!("{address} ({}) takes the {} lane: {}", info.peer, info.lane, finding.detail);
+    for identity in &info.peer.credentials {
+        let payloads = if info.encrypted { "encrypted" } else { "not encrypted on this lane" };
+        text += &format!("\n  it has proved the {identity}; payloads are {payloads}");
+    }
     for reason in info.why_not_faster.iter().flat_map(|why| why.split(". ")) {
         text += &format!("\n  {reason}");
     }
@@ -136,17 +148,25 @@ fn try_lane(lane: Lane) -> Result<String> {
     let domain = Domain::new()?;
     let region = domain.allocate(8, Rights::REMOTE_WRITE)?;
     let place = if lane == Lane::Shm { "" } else { "127.0.0.1:0" };
-    let publication = domain.publish(&format!("far://{place}/?lane={lane}"), &region)?;
-    let mut remote =
-        Domain::new()?.open(&format!("{}?lane={lane}", publication.address()), Duration::ZERO)?;
+    let publication = domain.publish(&format!("far://{place}/?lane={lane}&auth=none"), &region)?;
+    let mut remote = Domain::new()?
+        .open(&format!("{}?lane={lane}&auth=none", publication.address()), Duration::ZERO)?;
     remote.write_at(0, b"farlane!")?;
     ensure!(region.to_vec(..)? == b"farlane!", "a write did not arrive");
     Ok(describe(remote.info()))
 }
 
+fn credential() -> Result<String> {
+    let source = Source::find()
+        .ok_or_else(|| anyhow!("only a network needs one; `farlane auth new` makes it"))?;
+    let found = format!("the {} is in {source}", source.read()?.identity());
+    let mode = source.path().and_then(|path| path.metadata().ok()).map_or(0, |file| file.mode());
+    Ok(found + if mode & 0o004 == 0 { "" } else { ", which every user here may read" })
+}
+
 fn runtime_directory() -> Result<String> {
     let directory = farlane::runtime_directory()?;
-    Domain::new()?.listen("far:///?lane=shm")?;
+    Domain::new()?.listen("far:///?lane=shm&auth=none")?;
     Ok(directory.display().to_string())
 }
 

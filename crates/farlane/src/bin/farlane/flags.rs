@@ -45,11 +45,15 @@ pub fn read_settings(path: &Path) -> anyhow::Result<String> {
     );
     let text =
         String::from_utf8(bytes).map_err(|error| anyhow::anyhow!("{error}; save it as UTF-8"))?;
+    anyhow::ensure!(
+        !crate::auth::is_secret(&text),
+        "it holds a credential; keep that in a file of its own, and name it with `auth`"
+    );
     Ok(text.trim_start_matches('\u{feff}').into())
 }
 
 /// Where to listen besides the local name.
-#[derive(clap::Args)]
+#[derive(Clone, PartialEq, clap::Args)]
 pub struct Listen {
     /// Listen on this TCP port too; port 0 takes a free one
     #[arg(long, value_name = "HOST:PORT")]
@@ -58,7 +62,7 @@ pub struct Listen {
     #[arg(long, value_name = "HOST:PORT")]
     pub advertise: Option<String>,
     /// Admit anyone on that port and encrypt nothing; peers must say ?insecure too
-    #[arg(long)]
+    #[arg(long, conflicts_with = "auth")]
     pub insecure: bool,
 }
 

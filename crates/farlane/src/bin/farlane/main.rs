@@ -1,5 +1,6 @@
 //! The `farlane` command. It uses the libraries' public interface and nothing else.
 
+mod auth;
 mod bench;
 mod child;
 mod cp;
@@ -14,6 +15,7 @@ mod store;
 mod volume;
 
 use std::io::{self, IsTerminal};
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -21,7 +23,7 @@ use std::sync::atomic::AtomicBool;
 use clap::{Parser, Subcommand};
 use output::Output;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use signal_hook::consts::{SIGINT, SIGTERM, SIGXFSZ};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGXFSZ};
 use signal_hook::iterator::Signals;
 use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::prelude::*;
@@ -35,6 +37,10 @@ struct Flags {
     /// Print results as JSON, one object a line
     #[arg(long, global = true)]
     json: bool,
+    /// The credential, or none [default: FARLANE_AUTH, else ~/.config/farlane/credential or
+    /// /etc/farlane/credential]
+    #[arg(long, global = true, value_name = "FILE")]
+    auth: Option<PathBuf>,
     /// Log connections as they come and go
     #[arg(short, long, global = true)]
     verbose: bool,
@@ -52,9 +58,12 @@ enum Command {
     Share(share::Flags),
     /// Copy between files, volumes and published regions
     Cp(cp::Flags),
+    /// Make, list and revoke the credentials that admit peers on a network
+    #[command(subcommand)]
+    Auth(auth::Action),
     /// Measure latency, rate and bandwidth
     #[command(subcommand)]
-    Bench(Box<bench::Suite>),
+    Bench(bench::Suite),
     /// Say which lanes, devices and kernel features work here, or which lane an address gets
     Doctor(Box<doctor::Flags>),
     /// Show the counters of a process's connections
@@ -86,10 +95,22 @@ fn stop_flag() -> io::Result<Arc<AtomicBool>> {
     Ok(stop)
 }
 
-/// Gives a call that sleeps until SIGINT or SIGTERM has come. A second signal ends the process.
-fn stop_signal() -> io::Result<impl FnOnce()> {
-    let (_, mut signals) = (stop_flag()?, Signals::new([SIGINT, SIGTERM])?);
-    Ok(move || _ = signals.forever().next())
+/// The signals that a server obeys, from when this is made.
+struct Orders(Signals);
+
+impl Orders {
+    fn new() -> io::Result<Self> {
+        stop_flag()?;
+        Signals::new([SIGHUP, SIGINT, SIGTERM]).map(Self)
+    }
+
+    /// Sleeps until SIGINT or SIGTERM. Each SIGHUP reloads the credentials, and then does `more`.
+    fn until_stopped(mut self, mut more: impl FnMut()) {
+        for _ in self.0.forever().take_while(|&signal| signal == SIGHUP) {
+            auth::reload();
+            more();
+        }
+    }
 }
 
 /// Readies a process that serves others for long.
@@ -136,7 +157,15 @@ fn main() -> ExitCode {
     }
     // DOCA gives `--json` and `-v` other meanings, so these commands have a parser of their own.
     let is_store = std::env::args_os().nth(1).is_some_and(|word| word == "store");
-    let result = if is_store { store::run() } else { run(Flags::parse()) };
+    let result = if std::env::args_os().any(auth::is_secret) {
+        let text = "an argument holds a credential, where process listings show it; name its file \
+                    with --auth, or put its text in FARLANE_AUTH";
+        Err(Misuse(text.into()).into())
+    } else if is_store {
+        store::run()
+    } else {
+        run(Flags::parse())
+    };
     let Err(error) = result else { return ExitCode::SUCCESS };
     // A reader such as `head` has seen all that it wants.
     if error
@@ -148,7 +177,9 @@ fn main() -> ExitCode {
     ExitCode::from(if error.is::<Misuse>() { 2 } else { 1 })
 }
 
-fn run(Flags { command, json, verbose }: Flags) -> anyhow::Result<()> {
+fn run(Flags { command, json, auth, verbose }: Flags) -> anyhow::Result<()> {
+    // SAFETY: there is no other thread yet.
+    unsafe { auth::choose(auth.as_deref()) };
     let level = if verbose { LevelFilter::DEBUG } else { LevelFilter::WARN };
     start_logging(level, level);
     let output = Output { json, interactive: io::stderr().is_terminal() };
@@ -158,7 +189,8 @@ fn run(Flags { command, json, verbose }: Flags) -> anyhow::Result<()> {
         Command::Volume(flags) => volume::run(*flags, output),
         Command::Share(flags) => share::run(flags, output),
         Command::Cp(flags) => cp::run(flags, output),
-        Command::Bench(suite) => bench::run(*suite, output),
+        Command::Auth(action) => auth::run(action, output),
+        Command::Bench(suite) => bench::run(suite, output),
         Command::Doctor(flags) => doctor::run(*flags, output),
         Command::Stat(flags) => stat::run(flags, output),
         Command::Store => Err(Misuse("put store before every flag".into()).into()),

@@ -3,7 +3,6 @@
 use std::fs::File;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
-use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -50,7 +49,7 @@ pub fn run(Flags { file, name, listen }: Flags, output: Output) -> Result<()> {
         return Err(Misuse("the name is empty; give one with --name".into()).into());
     }
 
-    let stop = crate::stop_flag()?;
+    let orders = crate::Orders::new()?;
     let mut publication = domain.publish(&listen.address(&name)?.to_string(), &region)?;
     let shared = Shared {
         local: Address::local(&name)?.to_string(),
@@ -69,7 +68,8 @@ pub fn run(Flags { file, name, listen }: Flags, output: Output) -> Result<()> {
         format_args!("sharing {shown} ({bytes}) read-only as {local}{also}\n{hint}"),
     )?;
 
-    while !stop.load(Ordering::Relaxed) {
+    let obeying = std::thread::spawn(|| orders.until_stopped(|| {}));
+    while !obeying.is_finished() {
         match publication.wait_timeout(Duration::from_millis(100)) {
             Ok(_) | Err(Error::TimedOut) => {}
             Err(error) => return Err(error.into()),

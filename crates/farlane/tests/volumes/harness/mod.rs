@@ -72,6 +72,7 @@ fn run(name: &str) -> Result<Completion, Failed> {
     let output = case
         .env(CASE, name)
         .env("FARLANE_RUNTIME_DIR", scratch.path().join("run"))
+        .env("FARLANE_AUTH", "none")
         .env("XDG_DATA_HOME", scratch.path().join("share"))
         .env("FI_UNIVERSE_SIZE", "16")
         .env("FI_MR_CACHE_MAX_COUNT", "0")

@@ -7,6 +7,8 @@ use super::{MIB, patience};
 
 pub const READ: u8 = 1;
 pub const WRITE: u8 = 2;
+pub const TRIM: u8 = 4;
+pub const WRITE_ZEROES: u8 = 5;
 pub const MAP: u8 = 6;
 
 pub struct Raw {

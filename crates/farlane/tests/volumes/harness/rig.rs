@@ -69,6 +69,14 @@ impl Rig {
         rig
     }
 
+    /// The case and the bridge use this credential, and the node a copy with `.node` added.
+    pub fn guarded(way: Way, credential: &str) -> Self {
+        std::fs::copy(credential, format!("{credential}.node")).unwrap();
+        // SAFETY: no other thread has been started, or is left.
+        unsafe { std::env::set_var("FARLANE_AUTH", credential) };
+        Self::new(way, &format!("--auth {credential}.node"))
+    }
+
     pub fn start_node(&mut self) {
         self.node = serve(&self.endpoint, &self.flags).0;
     }
@@ -88,6 +96,12 @@ impl Rig {
 
     pub fn address(&self, name: &str) -> String {
         if self.way.bridged { format!("far:///{name}?via=bridge") } else { self.direct(name) }
+    }
+
+    /// For a tenant, or for `none`.
+    pub fn address_for(&self, tenant: &str, name: &str) -> String {
+        let suffix = if tenant == "none" { "" } else { ".credential" };
+        format!("{}&auth={tenant}{suffix}", self.address(name))
     }
 
     pub fn admin(&self) -> Node {

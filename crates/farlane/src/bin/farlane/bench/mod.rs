@@ -15,15 +15,15 @@ use crate::output::Output;
 #[derive(clap::Subcommand)]
 pub enum Suite {
     /// Messages and one-sided operations, on each lane
-    Fabric(fabric::Flags),
+    Fabric(Box<fabric::Flags>),
     /// Random blocks of 4 KiB, in memory and on disk
-    Volume(volume::Flags),
+    Volume(Box<volume::Flags>),
 }
 
 pub fn run(suite: Suite, output: Output) -> Result<()> {
     match suite {
-        Suite::Fabric(flags) => fabric::run(flags, output),
-        Suite::Volume(flags) => volume::run(flags, output),
+        Suite::Fabric(flags) => fabric::run(*flags, output),
+        Suite::Volume(flags) => volume::run(*flags, output),
     }
 }
 
@@ -63,6 +63,11 @@ impl Figure {
             format_args!("{:48} {:>12.decimals$} {}", self.name, self.value, self.unit),
         )?)
     }
+}
+
+/// What stands for a connection's lane in the name of a figure.
+fn label(info: &farlane::Info) -> &'static str {
+    if info.encrypted { "tls" } else { info.lane.name() }
 }
 
 /// The first two processors that this process may use; the same twice if it has one.

@@ -56,7 +56,9 @@ impl Volume {
         };
         match &old {
             Some(old) if old.read_only => {
-                bail!("{address} is read-only; serve it with --writable, or choose another name")
+                bail!(
+                    "{address} is read-only; it takes a node with --writable, and a credential that may write"
+                )
             }
             Some(_) if !force => bail!("{address} exists; say --force to overwrite it"),
             _ => {}

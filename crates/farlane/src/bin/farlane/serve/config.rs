@@ -18,6 +18,7 @@ pub struct Config {
     pub listen: Option<String>,
     #[serde(deserialize_with = "endpoint")]
     pub advertise: Option<String>,
+    pub auth: Option<PathBuf>,
     pub insecure: bool,
     #[serde(deserialize_with = "cpus")]
     pub cpu: Vec<usize>,
@@ -43,8 +44,9 @@ impl Config {
         let read = || anyhow::Ok(toml::from_str::<Self>(&flags::read_settings(path)?)?);
         let mut config =
             read().with_context(|| format!("cannot read {}", quoted(path.display())))?;
-        for given in config.data.iter_mut().chain(config.file.iter_mut().map(|file| &mut file.path))
-        {
+        let auth = config.auth.iter_mut().filter(|path| *path != "none");
+        let files = config.file.iter_mut().map(|file| &mut file.path);
+        for given in config.data.iter_mut().chain(auth).chain(files) {
             *given = match (given.strip_prefix("~"), std::env::home_dir()) {
                 (Ok(rest), Some(home)) => home.join(rest),
                 _ => path.parent().unwrap_or(path).join(&*given),

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use config::Config;
+use farlane::auth::Source;
 use farlane::store::{Cache, NODE, ServedFile, Target, TargetOptions};
 use farlane::{Address, Domain, Idle};
 use serde::{Deserialize, Serialize};
@@ -17,7 +18,7 @@ use crate::output::{Output, quoted};
 /// How long a node that has just been killed may still have its name.
 const DYING: Duration = Duration::from_millis(500);
 
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 pub struct Flags {
     /// Files or block devices to serve, each under its own name
     #[arg(value_name = "FILE")]
@@ -42,7 +43,7 @@ pub struct Flags {
     /// What memory volumes may add up to [default: three quarters of the memory]
     #[arg(long, value_name = "SIZE", value_parser = flags::size)]
     memory_limit: Option<u64>,
-    /// A TOML file of these settings, which flags and variables beat
+    /// A TOML file of these settings, which flags and variables beat; SIGHUP reads it again
     #[arg(long, value_name = "FILE", env = "FARLANE_CONFIG")]
     config: Option<PathBuf>,
 }
@@ -58,13 +59,39 @@ pub struct Serving {
     pub volumes: Vec<String>,
 }
 
+struct Settings {
+    listen: Listen,
+    /// The credential, if it is the file's to choose.
+    auth: Option<String>,
+    options: TargetOptions,
+}
+
+impl Settings {
+    /// Those of another's that differ, and that only a start can change.
+    fn fixed_but_changed(&self, new: &Self) -> Vec<&'static str> {
+        let (ours, theirs) = (&self.options, &new.options);
+        let changes = [
+            ("listen, advertise or insecure", self.listen != new.listen),
+            ("auth", self.auth != new.auth),
+            ("data", ours.data != theirs.data),
+            ("cpu", ours.cpus != theirs.cpus),
+            ("poll", ours.idle != theirs.idle),
+            ("cache", ours.cache != theirs.cache),
+        ];
+        changes.into_iter().filter_map(|(name, differs)| differs.then_some(name)).collect()
+    }
+}
+
 impl Flags {
     /// The flags, with the file's settings where they are silent.
-    fn settle(self) -> Result<(Listen, TargetOptions)> {
+    fn settle(self) -> Result<Settings> {
         let config = self.config.as_deref().map(Config::read).transpose()?.unwrap_or_default();
+        let is_chosen = std::env::var_os("FARLANE_AUTH").is_some_and(|it| !it.is_empty());
+        let auth = config.auth.filter(|_| !is_chosen && !self.listen.insecure);
+        // What the file says of its own port must not open up another, nor waive a credential.
+        let may_waive = self.listen.listen.is_none() && (!is_chosen || Source::find().is_none());
         let listen = Listen {
-            // What the file says of its own port must not open up another.
-            insecure: self.listen.insecure || (config.insecure && self.listen.listen.is_none()),
+            insecure: self.listen.insecure || (config.insecure && may_waive),
             listen: self.listen.listen.or(config.listen),
             advertise: self.listen.advertise.or(config.advertise),
         };
@@ -84,7 +111,7 @@ impl Flags {
             (file.name, file.writable) = (name.unwrap_or(file.name), writable);
             options.files.push(file);
         }
-        Ok((listen, options))
+        Ok(Settings { listen, auth: auth.map(|path| path.to_string_lossy().into()), options })
     }
 }
 
@@ -97,16 +124,16 @@ fn default_data() -> Result<PathBuf> {
 }
 
 pub fn run(flags: Flags, output: Output) -> Result<()> {
-    let (listen, options) = flags.settle()?;
+    let settings = flags.clone().settle()?;
     crate::become_a_server()?;
-    let wait = crate::stop_signal()?;
-    let (target, is_local) = start(&listen, &options)?;
+    let orders = crate::Orders::new()?;
+    let (target, is_local) = start(&settings)?;
 
     let (address, volumes) = (target.address(), target.volumes());
     let serving = Serving {
         local: is_local.then(|| Address::default().to_string()),
         address: address.to_string(),
-        data: options.data.unwrap_or_default().display().to_string(),
+        data: settings.options.data.clone().unwrap_or_default().display().to_string(),
         volumes: volumes.iter().map(|volume| volume.name.clone()).collect(),
     };
     let mut places: Vec<_> =
@@ -126,15 +153,27 @@ pub fn run(flags: Flags, output: Output) -> Result<()> {
         suggest(&near, volumes.iter().find(|it| it.problem.is_none()).map(|it| &*it.name), output)?;
     }
 
-    wait();
+    orders.until_stopped(|| match reload(&target, flags.clone(), &settings) {
+        Ok(()) => tracing::warn!("reloaded the settings"),
+        Err(error) => tracing::warn!("the old settings stay in force: {error:#}"),
+    });
     target.stop()?;
     Ok(())
 }
 
+fn reload(target: &Target, flags: Flags, first: &Settings) -> Result<()> {
+    let settings = flags.settle()?;
+    target.reconfigure(&settings.options)?;
+    for name in first.fixed_but_changed(&settings) {
+        tracing::warn!("the change to {name} takes effect only when the node is restarted");
+    }
+    Ok(())
+}
+
 /// Also says whether it is this host's node. A second node is of use only through a port.
-fn start(listen: &Listen, options: &TargetOptions) -> Result<(Target, bool)> {
+fn start(Settings { listen, auth, options }: &Settings) -> Result<(Target, bool)> {
     let (domain, start) = (Domain::new()?, Instant::now());
-    let name = Address::local(NODE)?.with_option("lane=shm")?.to_string();
+    let name = Address::local(NODE)?.with_option("lane=shm")?.with_auth(Some("none")).to_string();
     let is_local = loop {
         let is_free = !matches!(domain.listen(&name), Err(farlane::Error::InUse(_)));
         if is_free || start.elapsed() > DYING {
@@ -142,8 +181,11 @@ fn start(listen: &Listen, options: &TargetOptions) -> Result<(Target, bool)> {
         }
         std::thread::sleep(DYING / 50);
     };
-    let target =
-        Target::start(&listen.address(if is_local { NODE } else { "" })?.to_string(), options)?;
+    let mut address = listen.address(if is_local { NODE } else { "" })?;
+    if address.auth().is_none() {
+        address = address.with_auth(auth.as_deref());
+    }
+    let target = Target::start(&address.to_string(), options)?;
     if !is_local {
         ensure!(
             listen.listen.is_some(),

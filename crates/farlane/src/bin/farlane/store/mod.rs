@@ -19,7 +19,7 @@ use serde_json::json;
 use tracing_subscriber::filter::LevelFilter;
 
 use crate::output::{Output, quoted};
-use crate::{Misuse, flags};
+use crate::{Misuse, Orders, flags};
 
 /// The volume that an initiator uses if its target has one of this name.
 const SHARED: &str = "storage";
@@ -72,8 +72,12 @@ struct Common {
     /// Keep a polling thread on this processor; may be repeated
     #[arg(long, value_name = "N", value_delimiter = ',')]
     cpu: Vec<usize>,
+    /// The credential, or none [default: FARLANE_AUTH, else ~/.config/farlane/credential or
+    /// /etc/farlane/credential]
+    #[arg(long, value_name = "FILE")]
+    auth: Option<PathBuf>,
     /// Go beyond loopback with no credential and no encryption; both ends must say it
-    #[arg(long)]
+    #[arg(long, conflicts_with = "auth")]
     insecure: bool,
 }
 
@@ -126,7 +130,10 @@ fn required<T>(value: Option<T>, flag: &str) -> Result<T, Misuse> {
 }
 
 impl Common {
+    /// Comes first, before any thread is started.
     fn begin(&self) -> Output {
+        // SAFETY: there is no other thread yet.
+        unsafe { crate::auth::choose(self.auth.as_deref()) };
         crate::start_logging(self.log_level, self.sdk_log_level);
         Output { json: self.report == "json", interactive: io::stderr().is_terminal() }
     }
@@ -165,14 +172,14 @@ fn target(flags: TargetFlags) -> Result<()> {
     }
 
     crate::become_a_server()?;
-    let (wait, target) = (crate::stop_signal()?, Target::start(&address.to_string(), &options)?);
+    let (orders, target) = (Orders::new()?, Target::start(&address.to_string(), &options)?);
     let address = target.address().to_string();
     let hint = format!("farlane store bridge --storage-server {}", quoted(&address));
     output.report(
         &json!({ "address": address }),
         format_args!("listening at {address}\nnext: {hint}"),
     )?;
-    wait();
+    orders.until_stopped(|| {});
     report_threads(&target.stop()?, output)
 }
 
@@ -186,7 +193,7 @@ fn bridge(flags: BridgeFlags) -> Result<()> {
     options.cpus.clone_from(&common.cpu);
 
     crate::become_a_server()?;
-    let (wait, bridge) = (crate::stop_signal()?, Bridge::start(name, &targets, &options)?);
+    let (orders, bridge) = (Orders::new()?, Bridge::start(name, &targets, &options)?);
     let address = bridge.address().to_string();
     let channel = if name == CHANNEL {
         String::new()
@@ -198,7 +205,7 @@ fn bridge(flags: BridgeFlags) -> Result<()> {
         &json!({ "address": address }),
         format_args!("relaying at {address}\nnext: {hint}"),
     )?;
-    wait();
+    orders.until_stopped(|| {});
     report_threads(&bridge.stop(), output)
 }
 

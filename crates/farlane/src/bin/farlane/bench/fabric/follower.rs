@@ -24,10 +24,11 @@ pub fn serve(address: &Address, output: Output) -> Result<()> {
         &serving,
         format_args!("measure with: farlane bench fabric {}", quoted(&serving.address)),
     )?;
+    let reached = listener.address().clone().with_auth(address.auth());
     while !stop.load(std::sync::atomic::Ordering::Relaxed) {
         match listener.accept_timeout(Duration::from_millis(50)) {
             Err(Error::TimedOut) => {}
-            accepted => match follow(&domain, listener.address(), accepted?) {
+            accepted => match follow(&domain, &reached, accepted?) {
                 Err(error) if error.downcast_ref() != Some(&Error::Closed) => {
                     tracing::warn!("{error:#}")
                 }
@@ -40,7 +41,7 @@ pub fn serve(address: &Address, output: Output) -> Result<()> {
 
 /// An address for a second listener, reached as the one at `address` is.
 fn beside(address: &Address) -> Result<String> {
-    let mut beside = Address::local("")?;
+    let mut beside = Address::local("")?.with_auth(address.auth());
     if let Some((host, _)) = address.host() {
         let host = if host.contains(':') { format!("[{host}]") } else { host.into() };
         beside = beside.with_option(&format!("listen={host}:0"))?;
@@ -55,6 +56,7 @@ fn follow(domain: &Domain, address: &Address, mut control: Connection) -> Result
     control.set_timeout(Some(Duration::from_secs(60)));
     hear::<()>(&mut control)?;
     let mut end = End::new(poller)?;
+    let domain = control.info().peer.tenant().map_or(Ok(domain.clone()), |it| domain.tenant(it))?;
     loop {
         match hear(&mut control)? {
             Request::Offer { len, brought } => {

@@ -23,7 +23,7 @@ impl Leader {
     pub fn connect(address: &Address, time: Duration) -> Result<Self> {
         let domain = Domain::new()?;
         let mut control = domain.connect(&address.to_string(), PATIENCE)?;
-        let data = hear::<String>(&mut control)?.parse::<Address>()?;
+        let data = hear::<String>(&mut control)?.parse::<Address>()?.with_auth(address.auth());
         let data = data.with_option(&format!("lane={}", control.lane()))?.to_string();
         let mut poller = Poller::new()?;
         poller.connect(&domain, &data, &Options::new().timeout(PATIENCE))?;

@@ -8,11 +8,12 @@ mod messages;
 mod transfers;
 
 use anyhow::{Result, ensure};
+use farlane::auth::Credential;
 use farlane::{Address, Error, Lane};
 use leader::Leader;
 
 use super::{Figure, Plan, pin, two_cpus};
-use crate::child::Child;
+use crate::child::{self, Child};
 use crate::output::Output;
 
 #[derive(clap::Args)]
@@ -41,6 +42,16 @@ type Trial = fn(&mut Leader) -> Result<Vec<f64>>;
 
 /// Their names and units.
 type Figures = &'static [(&'static str, &'static str)];
+
+/// What is measured on one host: a label, its lane, and whether the two ends have a credential.
+const WAYS: &[(&str, Lane, bool)] = &[
+    ("shm", Lane::Shm, false),
+    ("shm.credential", Lane::Shm, true),
+    ("verbs", Lane::Verbs, false),
+    ("ofi", Lane::Ofi, false),
+    ("tcp", Lane::Tcp, false),
+    ("tls", Lane::Tcp, true),
+];
 
 const MAIN_TRIALS: usize = 5;
 const TRIALS: &[(Figures, Trial)] = &[
@@ -82,70 +93,88 @@ pub fn run(flags: Flags, output: Output) -> Result<()> {
         return follower::serve(address, output);
     }
 
-    let mut follower = None;
-    let address = match &flags.address {
-        Some(address) => address.clone(),
-        None => {
-            let lane = flags.lane.map(|lane| format!("?lane={lane}")).unwrap_or_default();
-            let serve = format!("--serve=far://127.0.0.1:0/{lane}");
-            follower
-                .insert(Child::start(["bench", "fabric", &serve])?)
-                .next::<follower::Serving>()?
-                .address
-                .parse()?
+    let cpu = flags.cpu.unwrap_or(cpus[0]);
+    let measured = match &flags.address {
+        Some(address) => {
+            pin(&[cpu])?;
+            let mut leader = Leader::connect(&on(address, flags.lane)?, plan.time)?;
+            let label = super::label(leader.control.info());
+            measure(&mut leader, label, plan, output)?
         }
+        None => measure_here(&flags, cpu, output)?,
     };
-    pin(&[flags.cpu.unwrap_or(cpus[0])])?;
-    let lanes = match (flags.lane, &follower) {
-        (None, Some(_)) => Lane::ALL.iter().copied().map(Some).collect(),
-        (lane, _) => vec![lane],
-    };
-    let mut measured = 0;
-    for &lane in
-        lanes.iter().filter(|lane| lane.is_none_or(|lane| trials(lane, plan).next().is_some()))
-    {
-        let address = lane.map_or(Ok(address.clone()), |lane| {
-            address.clone().with_option(&format!("lane={lane}"))
-        })?;
-        match Leader::connect(&address, plan.time) {
-            Err(error)
-                if lanes.len() > 1
-                    && matches!(error.downcast_ref(), Some(Error::NoLane { .. })) => {}
-            leader => measured += measure(&mut leader?, plan, output)?,
-        }
-    }
-    if follower.is_some() && lanes.contains(&Some(Lane::Shm)) && plan.wants(crowd::NAME) {
-        pin(&cpus)?;
-        crowd::measure(plan.time)?.report(output)?;
-        measured += 1;
-    }
     ensure!(measured > 0, Plan::matches_nothing());
     Ok(())
 }
 
-/// The trials to run on a lane, with the names of their figures.
-fn trials(
-    lane: Lane,
-    plan: &Plan,
-) -> impl Iterator<Item = (Vec<String>, &'static (Figures, Trial))> {
-    // A device's lane gets the main figures, and others only on request: they pin a gibibyte, or
-    // open a thousand endpoints.
-    let count = match lane {
-        Lane::Shm | Lane::Tcp => TRIALS.len(),
+fn on(address: &Address, lane: Option<Lane>) -> farlane::Result<Address> {
+    lane.map_or(Ok(address.clone()), |lane| address.clone().with_option(&format!("lane={lane}")))
+}
+
+/// Measures each way beside a follower of its own, and says how many figures it reported.
+fn measure_here(
+    Flags { plan, lane: only, .. }: &Flags,
+    cpu: usize,
+    output: Output,
+) -> Result<usize> {
+    let (scratch, cpus, mut measured) = (child::scratch()?, two_cpus()?, 0);
+    // SAFETY: nothing has started a thread yet.
+    unsafe { child::meet_in(scratch.path()) };
+    let credential = scratch.path().join("credential");
+    std::fs::write(&credential, Credential::new()?.to_text())?;
+    let wanted = |lane| only.is_none_or(|only| only == lane);
+    for &(label, lane, is_guarded) in WAYS {
+        if !wanted(lane) || trials(label, plan).next().is_none() {
+            continue;
+        }
+        let auth = credential.to_str().filter(|_| is_guarded);
+        let serve = on(&"far://127.0.0.1:0".parse()?, *only)?.with_auth(auth);
+        pin(&cpus)?;
+        let mut follower = Child::start(["bench", "fabric", &format!("--serve={serve}")])?;
+        let address: Address = follower.next::<follower::Serving>()?.address.parse()?;
+        pin(&[cpu])?;
+        match Leader::connect(&on(&address, Some(lane))?.with_auth(auth), plan.time) {
+            Err(error)
+                if only.is_none() && matches!(error.downcast_ref(), Some(Error::NoLane { .. })) => {
+            }
+            leader => measured += measure(&mut leader?, label, plan, output)?,
+        }
+    }
+    if wanted(Lane::Shm) && plan.wants(crowd::NAME) {
+        pin(&cpus)?;
+        crowd::measure(plan.time)?.report(output)?;
+        measured += 1;
+    }
+    Ok(measured)
+}
+
+/// The trials to run on a way, with the names of their figures.
+fn trials<'a>(
+    label: &'a str,
+    plan: &'a Plan,
+) -> impl Iterator<Item = (Vec<String>, &'static (Figures, Trial))> + 'a {
+    // Most ways get the main figures, and others only on request: they take long, pin a gibibyte,
+    // or open a thousand endpoints.
+    let count = match label {
+        "shm" | "tcp" => TRIALS.len(),
+        "shm.credential" if !plan.only.iter().any(|part| part.contains("credential")) => 0,
         _ if plan.only.is_empty() => MAIN_TRIALS,
-        Lane::Verbs => TRIALS.len(),
-        _ => TRIALS.len() - 1,
+        "ofi" => TRIALS.len() - 1,
+        _ => TRIALS.len(),
     };
     let named = move |trial: &'static (Figures, Trial)| {
-        (trial.0.iter().map(|(name, _)| format!("fabric.{lane}.{name}")).collect::<Vec<_>>(), trial)
+        (
+            trial.0.iter().map(|(name, _)| format!("fabric.{label}.{name}")).collect::<Vec<_>>(),
+            trial,
+        )
     };
     TRIALS[..count].iter().map(named).filter(|(names, _)| names.iter().any(|name| plan.wants(name)))
 }
 
 /// Says how many figures it reported.
-fn measure(leader: &mut Leader, plan: &Plan, output: Output) -> Result<usize> {
+fn measure(leader: &mut Leader, label: &str, plan: &Plan, output: Output) -> Result<usize> {
     let mut count = 0;
-    for (names, (figures, trial)) in trials(leader.control.lane(), plan) {
+    for (names, (figures, trial)) in trials(label, plan) {
         let values = anyhow::Context::context(trial(leader), names[0].clone())?;
         for ((name, (_, unit)), value) in names.into_iter().zip(*figures).zip(values) {
             if plan.wants(&name) {

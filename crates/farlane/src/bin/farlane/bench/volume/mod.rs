@@ -123,9 +123,8 @@ impl Bench {
 
     fn remote(&mut self, address: &Address) -> Result<()> {
         pin(&self.cpus[..1])?;
-        let lane = farlane::store::Node::connect(&address.to_string(), &Default::default())?
-            .connection()
-            .lane;
+        let node = farlane::store::Node::connect(&address.to_string(), &Default::default())?;
+        let lane = super::label(node.connection());
         self.measure(&format!("{lane}.memory"), IN_MEMORY, || {
             Blocks::draft(address, Medium::Memory)
         })?;
