@@ -79,6 +79,11 @@ def idle(lane: str) -> Trial:
     )
 
 
+def guarded(way: str, lane: str, figure: str, unit: str, goal: float | None = None) -> Row:
+    """A figure with a credential, beside the same without."""
+    return Row(f"fabric.{way}.{figure}", unit, f"fabric.{lane}.{figure}", "no credential", goal)
+
+
 def beside_libfabric(provider: str, count: int) -> Trial:
     figure = "fabric.ofi.message_latency_8"
     return Trial(
@@ -138,6 +143,20 @@ TRIALS = [
     ),
     scattered("tcp"),
     idle("tcp"),
+    trial([guarded("tls", "tcp", "message_latency_8", "us", 1.25)]),
+    trial(
+        [
+            Row("fabric.tls.write_bandwidth_1m", "GB/s", *SOCKET, 0.4),
+            Row("fabric.tls.read_bandwidth_1m", "GB/s", *SOCKET),
+        ],
+        limit("socket"),
+    ),
+    trial(
+        [
+            guarded("shm.credential", "shm", "message_latency_8", "us"),
+            guarded("shm.credential", "shm", "write_bandwidth_1m", "GB/s"),
+        ]
+    ),
     beside_libfabric("tcp", 20_000),
     beside_libfabric("shm", 200_000),
 ]
