@@ -59,9 +59,11 @@ impl Tls {
 
     /// Gives the socket what is sealed. True if it took any.
     pub fn drain(&mut self) -> bool {
+        if self.unsent.is_empty() {
+            return false;
+        }
         // SAFETY: the span is part of `sealed`, which stays while any of it is unsent.
-        let sent =
-            if self.unsent.is_empty() { 0 } else { unsafe { self.tcp.write(&[self.unsent]) } };
+        let sent = unsafe { self.tcp.write(&[self.unsent]) };
         self.unsent = self.unsent.skip(sent);
         sent > 0
     }
