@@ -146,7 +146,8 @@ impl Error {
 
     pub(crate) fn expelled() -> Self {
         Self::refused(
-            "the credential is revoked, so the peer has ended the connection; get a new one",
+            "the peer no longer admits this credential: it is revoked, or its authority was \
+             replaced; get a new one",
         )
     }
 

@@ -58,12 +58,18 @@ impl Peer {
     pub fn access(&self, resource: Resource, name: &str) -> Access {
         self.credentials.iter().map(|it| it.access(resource, name)).fold(Access::Write, Access::min)
     }
+
+    /// The tenant whose credential allows the least of that thing, and so is to blame for a refusal.
+    pub fn narrowest(&self, resource: Resource, name: &str) -> Option<&str> {
+        self.credentials.iter().rev().min_by_key(|it| it.access(resource, name))?.tenant()
+    }
 }
 
 impl fmt::Display for Peer {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let tenants: Vec<_> = self.credentials.iter().filter_map(Identity::tenant).collect();
         let parts = [
-            self.tenant().map(|tenant| format!("tenant {tenant}")),
+            self.tenant().map(|_| format!("tenant {}", tenants.join(" for "))),
             self.address.map(|address| address.to_string()),
             self.pid.map(|pid| format!("process {pid}")),
             self.uid.map(|uid| format!("user {uid}")),

@@ -124,7 +124,7 @@ impl Credential {
             ids.push(parse_id(tenant_or_id).ok_or_else(|| {
                 Error::invalid(format!(
                     "this credential has issued none to {tenant_or_id:?}; give a tenant or an id \
-                     that `farlane auth list` shows"
+                     that `farlane auth list` shows for the credential from `auth new`"
                 ))
             })?);
         }

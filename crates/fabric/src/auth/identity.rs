@@ -3,6 +3,7 @@
 //! Each claim is a URI among its alternative names: `farlane:all`, `farlane:tenant/NAME`, or
 //! `farlane:RESOURCE/ro|rw/PATTERN`. One that is not understood allows nothing.
 
+use std::cmp::Reverse;
 use std::fmt;
 
 use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, utf8_percent_encode};
@@ -86,6 +87,10 @@ impl Permit {
             && pattern.strip_suffix('*').map_or(pattern == name, |start| name.starts_with(start))
     }
 
+    fn closeness(&self) -> usize {
+        self.pattern.strip_suffix('*').map_or(usize::MAX, str::len)
+    }
+
     pub(super) fn claim(&self) -> String {
         let access = if self.access == Access::Write { "rw" } else { "ro" };
         let pattern = utf8_percent_encode(&self.pattern, ESCAPED);
@@ -150,11 +155,12 @@ impl Identity {
         &self.permits
     }
 
-    /// How far it may use the thing of this name: as far as any one permit says.
+    /// How far it may use the thing of this name: the permit that names it most closely decides,
+    /// and of two alike, the narrower.
     pub fn access(&self, resource: Resource, name: &str) -> Access {
         let covering = self.permits.iter().filter(|permit| permit.covers(resource, name));
-        let least = if self.tenant.is_none() { Access::Write } else { Access::None };
-        covering.map(|permit| permit.access).fold(least, Access::max)
+        let closest = covering.max_by_key(|it| (it.closeness(), Reverse(it.access)));
+        self.tenant.as_ref().map_or(Access::Write, |_| closest.map_or(Access::None, |it| it.access))
     }
 }
 
@@ -201,6 +207,20 @@ mod tests {
             prop_assert!(!permit.covers(Resource::Volume, &(name.clone() + "x")));
             prop_assert!(!permit.covers(Resource::Region, &name));
         }
+    }
+
+    #[test]
+    fn the_closest_permit_decides() {
+        use Access::{Read, Write};
+        let permits =
+            [("*", Write), ("m*", Read), ("my*", Write), ("my", Read), ("x", Read), ("x", Write)]
+                .map(|(pattern, access)| Permit::new(Resource::Volume, pattern, access).unwrap());
+        let alice = crate::auth::Credential::new().unwrap().issue("alice", &permits).unwrap();
+        let access = |name| alice.identity().access(Resource::Volume, name);
+        assert_eq!(
+            ["a", "models", "my-1", "my", "x"].map(access),
+            [Write, Read, Write, Read, Read]
+        );
     }
 
     #[test]

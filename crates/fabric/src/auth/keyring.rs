@@ -2,74 +2,19 @@
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::MetadataExt;
-use std::sync::{Arc, Mutex};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, OnceLock};
+use std::thread::Thread;
 
-use rustls::client::Resumption;
-use rustls::crypto::{CryptoProvider, aws_lc_rs};
-use rustls::pki_types::{CertificateDer, PrivatePkcs8KeyDer};
-use rustls::server::{NoServerSessionStorage, WebPkiClientVerifier};
-use rustls::version::TLS13;
-use rustls::{CipherSuite, ClientConfig, RootCertStore, ServerConfig};
+use rustls::pki_types::CertificateDer;
 
+use super::keys::Keys;
 use super::{Credential, Identity, Source};
 use crate::error::During;
 use crate::limits::RELOAD_WITHIN;
-use crate::sys::{self, fork::Generation, lock, reactor::Flag};
+use crate::sys::fork::{self, Generation};
+use crate::sys::{self, lock, reactor::Flag};
 use crate::{Address, Error, Peer, Result};
-
-/// Keeps a handshake that was meant for another protocol from passing for one of farlane's.
-const PROTOCOL: &[u8] = b"farlane";
-
-/// One reading of a credential, ready for TLS.
-pub(crate) struct Keys {
-    credential: Credential,
-    pub client: Arc<ClientConfig>,
-    pub server: Arc<ServerConfig>,
-}
-
-impl Keys {
-    fn read(source: &Source) -> Result<Arc<Self>> {
-        let credential = Credential { issued: Vec::new(), authority_key: None, ..source.read()? };
-        let unfit =
-            |error| Error::invalid(format!("cannot use the credential in {source}: {error}"));
-        Self::new(credential).map(Arc::new).map_err(unfit)
-    }
-
-    /// Sessions are never resumed, so every connection shows its certificate anew.
-    fn new(credential: Credential) -> Result<Self, Box<dyn std::error::Error>> {
-        let mut provider: CryptoProvider = aws_lc_rs::default_provider();
-        provider
-            .cipher_suites
-            .sort_by_key(|it| it.suite() != CipherSuite::TLS13_AES_128_GCM_SHA256);
-        let mut roots = RootCertStore::empty();
-        roots.add(credential.authority.clone())?;
-        let (provider, roots) = (Arc::new(provider), Arc::new(roots));
-        let chain = || vec![credential.identity.certificate.clone()];
-        let key = || PrivatePkcs8KeyDer::from(credential.key.serialize_der()).into();
-
-        let mut client = ClientConfig::builder_with_provider(provider.clone())
-            .with_protocol_versions(&[&TLS13])?
-            .with_root_certificates(roots.clone())
-            .with_client_auth_cert(chain(), key())?;
-        (client.resumption, client.enable_sni) = (Resumption::disabled(), false);
-        client.alpn_protocols = vec![PROTOCOL.into()];
-
-        let verifier =
-            WebPkiClientVerifier::builder_with_provider(roots, provider.clone()).build()?;
-        let mut server = ServerConfig::builder_with_provider(provider)
-            .with_protocol_versions(&[&TLS13])?
-            .with_client_cert_verifier(verifier)
-            .with_single_cert(chain(), key())?;
-        (server.session_storage, server.send_tls13_tickets) =
-            (Arc::new(NoServerSessionStorage {}), 0);
-        server.alpn_protocols = vec![PROTOCOL.into()];
-        Ok(Self { credential, client: client.into(), server: server.into() })
-    }
-
-    pub fn identity(&self) -> &Identity {
-        &self.credential.identity
-    }
-}
 
 /// What differs once a file has been changed or replaced. `None` if it is no regular file.
 type Stamp = Option<(u64, u64, i64, i64)>;
@@ -79,12 +24,23 @@ fn stamp_of(source: &Source) -> Stamp {
     Some((file.ino(), file.len(), file.ctime(), file.ctime_nsec()))
 }
 
-/// The last good reading of one source.
+/// The file as it was at the last good reading, and at the last reading of any kind.
+struct Stamps {
+    read: Stamp,
+    tried: Stamp,
+}
+
+/// The last good reading of one source. A thread of its own watches a file, so that a slow file
+/// system holds up no poller.
 pub(crate) struct Keyring {
     source: Source,
     keys: Mutex<Arc<Keys>>,
     /// Held while the file is read, so that an older reading never replaces a newer.
-    stamp: Mutex<Stamp>,
+    stamps: Mutex<Stamps>,
+    watcher: OnceLock<Thread>,
+    /// How many handshakes have asked the watcher for a look, and how many have had one.
+    asked: AtomicU64,
+    answered: AtomicU64,
     bell: Arc<Flag>,
 }
 
@@ -96,32 +52,20 @@ struct Keyrings {
     bell: Arc<Flag>,
 }
 
-static KEYRINGS: Mutex<Option<Arc<Keyrings>>> = Mutex::new(None);
-
 impl Keyrings {
-    fn existing() -> Option<Arc<Self>> {
-        lock(&KEYRINGS).clone().filter(|it| it.generation.is_current())
-    }
-
     fn get() -> Result<Arc<Self>> {
-        let mut slot = lock(&KEYRINGS);
-        if let Some(keyrings) = slot.clone().filter(|it| it.generation.is_current()) {
-            return Ok(keyrings);
+        static CURRENT: Mutex<Option<Arc<Keyrings>>> = Mutex::new(None);
+        let current = fork::prevented(|| lock(&CURRENT).clone());
+        if let Some(keyrings) = current.as_ref().filter(|it| it.generation.is_current()) {
+            return Ok(keyrings.clone());
         }
         let (generation, bell) = (Generation::current(), Arc::new(Flag::new()?));
-        let keyrings = Arc::new(Self { generation, open: Mutex::default(), bell });
-        let watched = keyrings.clone();
-        // Looking also sees a swapped link and a network file system, which inotify would miss.
-        let watch = move || loop {
-            std::thread::sleep(RELOAD_WITHIN);
-            watched.all().iter().for_each(|keyring| keyring.refresh());
-        };
-        sys::spawn_quiet("farlane-auth", watch).during("start a thread")?;
-        Ok(slot.insert(keyrings).clone())
-    }
-
-    fn all(&self) -> Vec<Arc<Keyring>> {
-        lock(&self.open).clone()
+        let fresh = Arc::new(Self { generation, open: Mutex::default(), bell });
+        Ok(fork::prevented(|| {
+            let mut slot = lock(&CURRENT);
+            slot.take_if(|parents| !parents.generation.is_current());
+            slot.get_or_insert_with(|| fresh.clone()).clone()
+        }))
     }
 }
 
@@ -130,7 +74,7 @@ impl Keyrings {
 ///
 /// The same happens by itself within [`RELOAD_WITHIN`] of a file's changing.
 pub fn reload() -> Result<()> {
-    let keyrings = Keyrings::existing().map(|it| it.all()).unwrap_or_default();
+    let keyrings = lock(&Keyrings::get()?.open).clone();
     let results: Vec<_> = keyrings.iter().map(|keyring| keyring.read_again(true)).collect();
     results.into_iter().collect()
 }
@@ -153,15 +97,46 @@ impl Keyring {
         if let Some(keyring) = open.iter().find(|keyring| keyring.source == source) {
             return Ok(keyring.clone());
         }
-        let (stamp, keys) = (stamp_of(&source).into(), Keys::read(&source)?.into());
-        let keyring = Arc::new(Self { source, keys, stamp, bell: keyrings.bell.clone() });
+        let stamp = stamp_of(&source);
+        let keyring = Arc::new(Self {
+            keys: Keys::of(source.read()?, &source)?.into(),
+            source,
+            stamps: Stamps { read: stamp, tried: stamp }.into(),
+            watcher: OnceLock::new(),
+            asked: AtomicU64::new(0),
+            answered: AtomicU64::new(0),
+            bell: keyrings.bell.clone(),
+        });
+        if stamp.is_some() {
+            let watched = keyring.clone();
+            let watcher = sys::spawn_quiet("farlane-auth", move || watched.watch());
+            let _ = keyring.watcher.set(watcher.during("start a thread")?.thread().clone());
+        }
         open.push(keyring.clone());
         Ok(keyring)
     }
 
-    /// The keys for a handshake, which thus never admits a peer that the file has revoked.
-    pub fn fresh(self: &Arc<Self>) -> Pass {
-        self.refresh();
+    /// Looking also sees a swapped link and a network file system, which inotify would miss.
+    fn watch(&self) {
+        loop {
+            std::thread::park_timeout(RELOAD_WITHIN);
+            let asked = self.asked.load(Ordering::Acquire);
+            self.refresh();
+            self.answered.store(asked, Ordering::Release);
+        }
+    }
+
+    /// Asks for a look at the file. The answer says whether there has been one since.
+    pub fn ask(&self) -> impl Fn() -> bool {
+        let ticket = self.watcher.get().map_or(0, |watcher| {
+            let ticket = self.asked.fetch_add(1, Ordering::AcqRel) + 1;
+            watcher.unpark();
+            ticket
+        });
+        move || self.answered.load(Ordering::Acquire) >= ticket
+    }
+
+    pub fn pass(self: &Arc<Self>) -> Pass {
         Pass { keyring: self.clone(), keys: self.keys() }
     }
 
@@ -169,24 +144,46 @@ impl Keyring {
         lock(&self.keys).clone()
     }
 
-    fn refresh(&self) {
+    /// Reads the file if it has changed. This may block.
+    pub fn refresh(&self) {
         if let Err(error) = self.read_again(false) {
             tracing::warn!("the old credential stays in force: {error}");
         }
     }
 
+    /// A failure may pass, so the reading is tried at every look. Unless `always`, it is reported
+    /// once for each change.
     fn read_again(&self, always: bool) -> Result<()> {
-        let (mut last, now) = (lock(&self.stamp), stamp_of(&self.source));
-        let is_same = std::mem::replace(&mut *last, now) == now;
-        let is_spent = now.is_none() && self.source.path().is_none_or(|path| path.exists());
-        if is_spent || (is_same && !always) {
+        let (mut stamps, now) = (lock(&self.stamps), stamp_of(&self.source));
+        if self.watcher.get().is_none() || (stamps.read == now && !always) {
             return Ok(());
         }
-        let keys = Keys::read(&self.source)?;
-        *lock(&self.keys) = keys;
+        let is_news = std::mem::replace(&mut stamps.tried, now) != now;
+        match self.source.read().and_then(|it| Keys::of(self.keep_revoked(it), &self.source)) {
+            Ok(keys) => *lock(&self.keys) = keys,
+            Err(error) if always || is_news => return Err(error),
+            Err(_) => return Ok(()),
+        }
+        stamps.read = now;
         self.bell.raise();
         tracing::info!("read the credential in {} again", self.source);
         Ok(())
+    }
+
+    /// An older copy of the file must not let a revoked peer back in.
+    fn keep_revoked(&self, mut new: Credential) -> Credential {
+        let old = &self.keys().credential;
+        if old.authority == new.authority {
+            if let Some(id) = old.revoked.difference(&new.revoked).next() {
+                tracing::warn!(
+                    "{} lacks revocations that it had, which hold only until this process ends; \
+                     repeat them, as in: farlane auth revoke {id}",
+                    self.source
+                );
+            }
+            new.revoked.extend(old.revoked.iter().cloned());
+        }
+        new
     }
 }
 

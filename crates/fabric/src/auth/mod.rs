@@ -17,11 +17,13 @@
 //! ```
 //!
 //! A `credential` is a key and a certificate, whose `identity` holds the tenant and the permits.
-//! It is stored as `text`, found through a `source`, and kept fresh in a `keyring`.
+//! It is stored as `text`, found through a `source`, made into `keys` for TLS, and kept fresh in a
+//! `keyring`.
 
 mod credential;
 mod identity;
 mod keyring;
+mod keys;
 mod source;
 mod text;
 

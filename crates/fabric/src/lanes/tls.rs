@@ -194,3 +194,15 @@ impl Link for Tls {
         idle
     }
 }
+
+impl Drop for Tls {
+    /// Sends TLS's own last word, if the socket takes it at once. The peer goes by `bye` alone.
+    fn drop(&mut self) {
+        let mut alert = Vec::new();
+        self.tls.send_close_notify();
+        if self.unsent.is_empty() && self.tls.write_tls(&mut alert).is_ok() {
+            // SAFETY: the bytes outlive the call.
+            unsafe { self.tcp.write(&[Span::of(&alert)]) };
+        }
+    }
+}

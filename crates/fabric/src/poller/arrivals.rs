@@ -61,10 +61,12 @@ impl Engine {
         let Some((id, listening)) = self.listeners.get(index) else { return };
         let (id, policy, sockets) = (*id, listening.policy.clone(), listening.sockets().count());
         for which in 0..sockets {
-            let mut resume_at = Some(now);
+            let (is_local, mut resume_at) = (self.listeners[index].1.is_local(which), Some(now));
             for _ in 0..ACCEPTS_AT_ONCE {
+                // Local peers can wait their turn. A port's queue has to be kept empty, since a
+                // flood in it would hold up those behind; whoever finds no room tries again.
                 if self.connections.uncollected >= MAX_UNCOLLECTED
-                    || !self.lobby.make_room(&mut self.connections, now)
+                    || (is_local && !self.lobby.has_room(None, &mut self.connections, now))
                 {
                     resume_at = Some(now + ACCEPT_PAUSE);
                     break;
@@ -72,16 +74,18 @@ impl Engine {
                 let listening =
                     self.listeners[index].1.sockets().nth(which).expect("they were counted");
                 match socket::accept(listening).map(Channel::new) {
-                    Ok(Ok(channel)) => {
+                    Ok(Ok(channel))
+                        if self.lobby.has_room(channel.host(), &mut self.connections, now) =>
+                    {
                         let host = channel.host();
                         let admit = |waiter| policy.clone().admit(channel, waiter);
                         if let Ok(connection) = self.add_handshake(&policy.options, Some(id), admit)
                         {
-                            self.lobby.enter(connection, host, now);
+                            self.lobby.enter(connection, host, &mut self.connections, now);
                             self.resume_handshake(connection.index);
                         }
                     }
-                    Ok(Err(_)) | Err(Errno::CONNABORTED) => {}
+                    Ok(_) | Err(Errno::CONNABORTED) => {}
                     Err(errno) => {
                         // Most likely descriptors have run out, which a later try may find mended.
                         resume_at = (errno != Errno::AGAIN).then(|| now + ACCEPT_PAUSE);

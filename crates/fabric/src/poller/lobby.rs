@@ -9,7 +9,7 @@ use super::connections::{Connections, State};
 use crate::limits::MAX_HANDSHAKES;
 use crate::{ConnectionId, Error};
 
-/// How long a handshake is safe from being pushed out by newer ones.
+/// How long a handshake is safe from newer ones, unless its host has more than theirs.
 const GRACE: Duration = Duration::from_millis(250);
 
 /// At most so many refusals in so long are logged as warnings.
@@ -22,14 +22,12 @@ struct Stranger {
     since: Instant,
 }
 
-impl Stranger {
-    /// A host on IPv6 has a whole subnet of addresses to choose from.
-    fn origin(&self) -> Option<IpAddr> {
-        self.host.map(|host| match host {
-            IpAddr::V6(host) => Ipv6Addr::from_bits(host.to_bits() >> 64 << 64).into(),
-            host => host,
-        })
-    }
+/// A host on IPv6 has a whole subnet of addresses to choose from.
+fn origin(host: Option<IpAddr>) -> Option<IpAddr> {
+    host.map(|host| match host {
+        IpAddr::V6(host) => Ipv6Addr::from_bits(host.to_bits() >> 64 << 64).into(),
+        host => host,
+    })
 }
 
 #[derive(Default)]
@@ -41,33 +39,55 @@ pub(super) struct Lobby {
 }
 
 impl Lobby {
-    pub fn enter(&mut self, connection: ConnectionId, host: Option<IpAddr>, since: Instant) {
-        self.strangers.push(Stranger { connection, host, since });
-    }
-
-    /// Whether one more may enter, if need be in the place of the oldest of the host that has the
-    /// most. So a flood pushes out its own.
-    pub fn make_room(&mut self, connections: &mut Connections, now: Instant) -> bool {
-        if self.strangers.len() >= MAX_HANDSHAKES {
+    /// Whether one more from this host may enter, if need be in the place of the oldest of the host
+    /// that has the most. So a flood keeps out only its own.
+    pub fn has_room(
+        &mut self,
+        host: Option<IpAddr>,
+        connections: &mut Connections,
+        now: Instant,
+    ) -> bool {
+        if self.is_full() {
             self.strangers.retain(|stranger| {
                 connections.get(stranger.connection).is_ok_and(
                     |entry| matches!(&entry.state, State::Handshake { task, .. } if !task.is_admitted()),
                 )
             });
         }
-        if self.strangers.len() >= MAX_HANDSHAKES
-            && let Some(place) =
-                self.least_wanted().filter(|&it| self.strangers[it].since + GRACE <= now)
-        {
-            connections.end(self.strangers.remove(place).connection.index, Error::TimedOut);
-        }
-        self.strangers.len() < MAX_HANDSHAKES
+        self.least_wanted().is_none_or(|place| {
+            let other = &self.strangers[place];
+            let share =
+                |host| self.strangers.iter().filter(|it| origin(it.host) == origin(host)).count();
+            other.since + GRACE <= now
+                || share(host) + 1 < share(other.host)
+                || (host.is_none() && other.host.is_some())
+        })
     }
 
+    /// Takes in one that there is room for.
+    pub fn enter(
+        &mut self,
+        connection: ConnectionId,
+        host: Option<IpAddr>,
+        connections: &mut Connections,
+        since: Instant,
+    ) {
+        if let Some(place) = self.least_wanted() {
+            connections.end(self.strangers.remove(place).connection.index, Error::TimedOut);
+        }
+        self.strangers.push(Stranger { connection, host, since });
+    }
+
+    fn is_full(&self) -> bool {
+        self.strangers.len() >= MAX_HANDSHAKES
+    }
+
+    /// Who would have to make way for one more.
     fn least_wanted(&self) -> Option<usize> {
+        let origins = self.is_full().then(|| self.strangers.iter().map(|it| origin(it.host)))?;
         let mut counts = HashMap::<_, usize>::new();
-        self.strangers.iter().for_each(|it| *counts.entry(it.origin()).or_default() += 1);
-        (0..self.strangers.len()).rev().max_by_key(|&place| counts[&self.strangers[place].origin()])
+        origins.clone().for_each(|origin| *counts.entry(origin).or_default() += 1);
+        origins.enumerate().rev().max_by_key(|(_, origin)| counts[origin]).map(|(place, _)| place)
     }
 
     /// Logs why a handshake failed.

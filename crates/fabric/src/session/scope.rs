@@ -23,11 +23,11 @@ impl Scope {
 
     pub fn of_tenant(
         home: &Domain,
-        tenant: &str,
+        tenant: Domain,
         published: Option<RemoteKey>,
         read_only: bool,
-    ) -> Result<Self> {
-        Ok(Self { home: home.clone(), tenant: Some(home.tenant(tenant)?), published, read_only })
+    ) -> Self {
+        Self { home: home.clone(), tenant: Some(tenant), published, read_only }
     }
 
     fn domain_of(&self, key: RemoteKey) -> &Domain {

@@ -12,7 +12,7 @@ use super::secure;
 use super::trust::Trust;
 use super::{Agreement, Channel, Established, Known, Prepared, Waiter};
 use crate::address::Tuning;
-use crate::auth::{self, Access, Keyring, Resource};
+use crate::auth::{self, Access, Identity, Keyring, Resource};
 use crate::error::During;
 use crate::lanes::shm::Rings;
 use crate::limits::HANDSHAKE_TIME;
@@ -30,7 +30,7 @@ pub(crate) struct Policy {
     trust: Trust,
     pub(super) keyring: Option<Arc<Keyring>>,
     /// The only name that peers may ask for, unless it is empty. They need not ask for any.
-    name: String,
+    pub(super) name: String,
     insecure: bool,
     /// The program supplied the channel, and answers for who is on it.
     vouched: bool,
@@ -175,7 +175,7 @@ impl Policy {
         let (far, keyring) = (channel.ends.map(|[_, far]| far), self.keyring.as_ref());
         let (hello, mut peer, pass): (Hello, _, _);
         if far.is_some() && channel.hears_tls(waiter, deadline).await? {
-            pass = keyring.ok_or_else(|| channel.refuse_tls())?.fresh();
+            pass = secure::fresh_pass(keyring.ok_or_else(|| channel.refuse_tls())?, waiter).await;
             let identity = channel.secure_as_listener(&pass, waiter, deadline).await?;
             peer = Peer { address: far, credentials: vec![identity], ..Peer::default() };
             hello = channel.receive(waiter, deadline).await?;
@@ -185,7 +185,7 @@ impl Policy {
             let Some(keyring) = keyring.filter(|_| hello.credential) else {
                 return Ok((hello, Known { peer, pass: None }));
             };
-            pass = keyring.fresh();
+            pass = secure::fresh_pass(keyring, waiter).await;
             channel.send(waiter, deadline, &Opening::Challenge { tls: true }, &[]).await?;
             peer.credentials.push(channel.secure_as_listener(&pass, waiter, deadline).await?);
         }
@@ -219,11 +219,19 @@ impl Policy {
         };
         if access == Access::None {
             let name = if self.name.is_empty() { "*" } else { &self.name };
+            let tenant = peer.narrowest(Resource::Region, &self.name).unwrap_or(tenant);
             return Err(Error::refused(format_args!(
                 "tenant {tenant} has no permit for this listener; get a credential with --region {name:?}"
             )));
         }
-        Scope::of_tenant(&self.domain, tenant, self.options.published, access == Access::Read)
+        // One tenant that acts for another gets the keys of neither.
+        let mut tenants = peer.credentials.iter().filter_map(Identity::tenant);
+        let own = if tenants.all(|it| it == tenant) {
+            self.domain.tenant(tenant)
+        } else {
+            Domain::new()
+        }?;
+        Ok(Scope::of_tenant(&self.domain, own, self.options.published, access == Access::Read))
     }
 
     /// A device's keys can be guessed, so peers share them only if they have the same permits.

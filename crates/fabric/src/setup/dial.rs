@@ -8,7 +8,7 @@ use super::channel::resolve;
 use super::device::{self, Trying};
 use super::listen::needs_port;
 use super::trust::{Trust, beyond_loopback};
-use super::{Agreement, Channel, Established, Known, Prepared, Waiter, directory};
+use super::{Agreement, Channel, Established, Known, Prepared, Waiter, directory, secure};
 use crate::address::{Endpoint, Tuning, check_name};
 use crate::auth::{self, Access, GIVE_ONE, Keyring, Resource};
 use crate::lanes::shm::Rings;
@@ -265,22 +265,22 @@ impl<'a> Attempt<'a> {
     /// Shows this end's credential, and judges the listener's.
     async fn prove(&self, channel: &mut Channel, mut peer: Peer) -> Result<Known> {
         let Dialer { address, keyring, options, .. } = self.dialer;
-        let pass = keyring.as_ref().ok_or(Error::Protocol("a challenge to no credential"))?.fresh();
+        let keyring = keyring.as_ref().ok_or(Error::Protocol("a challenge to no credential"))?;
+        let pass = secure::fresh_pass(keyring, self.waiter).await;
         let identity = channel.secure_as_client(&pass, self.waiter, self.deadline).await?;
         // On a Unix socket the kernel has vouched for both ends already.
-        if channel.ends.is_some() {
-            if identity.access(Resource::Serve, &address.name) == Access::None {
-                let name = if address.name.is_empty() { "*" } else { &address.name };
-                return Err(Error::refused(format_args!(
-                    "the listener has the {identity}, which may not serve {name:?}; check the \
+        if channel.ends.is_some() && identity.access(Resource::Serve, &address.name) == Access::None
+        {
+            let name = if address.name.is_empty() { "*" } else { &address.name };
+            return Err(Error::refused(format_args!(
+                "the listener has the {identity}, which may not serve {name:?}; check the \
                      address, or issue the listener one with --serve {name:?}"
-                )));
-            }
-            if options.behalf.as_ref().is_some_and(|peer| peer.credentials.is_empty()) {
-                return Err(Error::refused(format_args!(
-                    "a credential is missing, and a relay does not lend its own; {GIVE_ONE}"
-                )));
-            }
+            )));
+        }
+        if options.behalf.as_ref().is_some_and(|peer| peer.credentials.is_empty()) {
+            return Err(Error::refused(format_args!(
+                "a credential is missing, and a relay does not lend its own; {GIVE_ONE}"
+            )));
         }
         peer.credentials.push(identity);
         pass.check(&peer)?;

@@ -11,7 +11,7 @@ use super::channel::{family_of, resolve_now};
 use super::directory::{BACKLOG, Name, hidden_name};
 use super::{Policy, trust};
 use crate::address::Endpoint;
-use crate::auth::{Identity, Resource};
+use crate::auth::{Access, Identity, Resource};
 use crate::sys::{fork::PrivateFd, socket};
 use crate::{Address, Domain, Error, Lane, Options, Result};
 
@@ -39,7 +39,8 @@ impl Listening {
         }
         super::device::check(policy.lane, &policy.tuning)?;
         if let (Some(_), Some(keyring)) = (endpoint, &policy.keyring) {
-            check_may_serve(keyring.fresh().keys.identity())?;
+            keyring.refresh();
+            check_may_serve(keyring.pass().keys.identity(), &policy.name)?;
         }
         let anywhere = address.insecure || policy.keyring.is_some();
         let port = endpoint.map(|endpoint| bind(endpoint, anywhere)).transpose()?;
@@ -78,6 +79,11 @@ impl Listening {
         })
     }
 
+    /// Whether that one of its sockets is the Unix one.
+    pub fn is_local(&self, which: usize) -> bool {
+        which == 0 && self.name.is_some()
+    }
+
     pub fn sockets(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
         self.name.iter().map(|name| &name.socket).chain(&self.port).map(AsFd::as_fd)
     }
@@ -90,11 +96,12 @@ pub(super) fn needs_port(lane: Lane) -> Error {
 }
 
 /// Every client would refuse it, and this is the better place to say so.
-fn check_may_serve(identity: &Identity) -> Result<()> {
-    let serves = identity.permits().iter().any(|permit| permit.resource == Resource::Serve);
-    if identity.tenant().is_some() && !serves {
+fn check_may_serve(identity: &Identity, name: &str) -> Result<()> {
+    let serves_some = identity.permits().iter().any(|permit| permit.resource == Resource::Serve);
+    if identity.access(Resource::Serve, name) == Access::None && !(name.is_empty() && serves_some) {
+        let name = if name.is_empty() { "*" } else { name };
         return Err(Error::refused(format_args!(
-            "the {identity} may not listen on a port; use one that was issued with --serve"
+            "the {identity} may not listen on a port as {name:?}; issue one with --serve {name:?}"
         )));
     }
     Ok(())

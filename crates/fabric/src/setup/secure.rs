@@ -2,7 +2,8 @@
 
 use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd};
-use std::time::Instant;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use rustix::event::epoll::EventFlags;
 use rustix::net::{self, RecvFlags};
@@ -10,12 +11,25 @@ use rustls::{AlertDescription, ClientConnection, Connection, ServerConnection};
 
 use super::channel::hung_up;
 use super::{Channel, Waiter};
-use crate::auth::{GIVE_ONE, Identity, Pass, SERVER_NAME};
+use crate::auth::{GIVE_ONE, Identity, Keyring, Pass, SERVER_NAME};
 use crate::sys::socket;
 use crate::{Error, Result};
 
 /// The first bytes of a TLS handshake and of an alert.
 const TLS_STARTS: [u8; 2] = [22, 21];
+
+/// How long a handshake waits for a look at the credential's file. If the file turns out to refuse
+/// the peer after all, that ends its connection.
+const LOOK_TIME: Duration = Duration::from_secs(1);
+
+/// The keys for a handshake, as their file has them now.
+pub(super) async fn fresh_pass(keyring: &Arc<Keyring>, waiter: &Waiter) -> Pass {
+    let (has_looked, start) = (keyring.ask(), Instant::now());
+    while !has_looked() && start.elapsed() < LOOK_TIME {
+        waiter.sleep_until(Instant::now() + start.elapsed() / 2 + Duration::from_micros(50)).await;
+    }
+    keyring.pass()
+}
 
 impl Channel {
     /// Whether what the peer says next is TLS.

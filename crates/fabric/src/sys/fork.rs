@@ -54,6 +54,14 @@ fn watch_forks() {
     });
 }
 
+/// Runs `work` with no `fork` meanwhile, so that no child inherits a lock that it takes. It must
+/// not block, nor open or close a [`PrivateFd`].
+pub(crate) fn prevented<T>(work: impl FnOnce() -> T) -> T {
+    watch_forks();
+    let _private = lock(&PRIVATE);
+    work()
+}
+
 /// Tells the process that made a value from its forked children.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Generation(u32);

@@ -9,6 +9,7 @@ cases![
     a_permit_names_what_may_be_opened,
     a_reader_changes_nothing,
     anothers_descriptor_is_of_no_use,
+    a_relay_gets_the_keys_of_neither_tenant,
     each_refusal_has_its_own_words,
     revoking_ends_live_connections,
     a_bad_file_leaves_the_old_one_in_force,
@@ -115,6 +116,29 @@ fn anothers_descriptor_is_of_no_use(test: &Test) {
     }
 }
 
+fn a_relay_gets_the_keys_of_neither_tenant(test: &Test) {
+    let relay = test.role(|side| {
+        let mut alice = farlane_fabric::Peer::default();
+        alice.credentials.push(auth::Source::file("alice").read().unwrap().identity().clone());
+        let options = Options::new().on_behalf_of(&alice);
+        let mut connection =
+            Domain::new().unwrap().connect_with(&dial_as("relay"), &options).unwrap();
+        for _ in 0..2 {
+            refused!(connection.import(&side.hear().parse().unwrap()), Error::WrongDomain);
+        }
+    });
+    let (mut authority, domain) = (Authority::new("owner"), Domain::new().unwrap());
+    let regions = ["alice", "relay"].map(|name| {
+        authority.issue(name, Resource::Region, "*", Access::Write);
+        domain.tenant(name).unwrap().allocate(8, Rights::REMOTE_READ).unwrap()
+    });
+    let (mut listener, mut peer) = (domain.listen(&listen_as("owner")).unwrap(), relay.spawn());
+    let accepted = test.accept(&mut listener);
+    assert_says(accepted.info().peer.to_string(), "tenant relay for alice");
+    regions.iter().for_each(|region| peer.say(region.descriptor()));
+    peer.finish();
+}
+
 fn each_refusal_has_its_own_words(test: &Test) {
     let client = test.role(|side| {
         loop {
@@ -142,11 +166,14 @@ fn each_refusal_has_its_own_words(test: &Test) {
     refuses(&listen_as("owner"), "insecure", "plain text met TLS");
     refuses(&format!("{}&insecure", here()), "auth=owner", "TLS met plain text");
     // The client is as careful as the listener.
-    refuses(&listen_as("server"), "auth=owner", "may not serve \"case\"");
+    let nameless = listen_as("server").replace(DIAL, "far:///");
+    refuses(&nameless, "auth=owner", "may not serve \"case\"");
     authority.issue("node", Resource::Serve, "*", Access::Write);
     authority.revoke("node");
     refuses(&listen_as("node"), "auth=owner", "of tenant node is revoked");
-    assert_says(refused!(domain.listen(&listen_as("alice")), Error::Refused(_)), "--serve");
+    for unfit in ["alice", "server"] {
+        assert_says(refused!(domain.listen(&listen_as(unfit)), Error::Refused(_)), "--serve");
+    }
 }
 
 fn revoking_ends_live_connections(test: &Test) {

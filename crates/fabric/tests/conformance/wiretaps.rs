@@ -5,7 +5,7 @@ use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::time::Duration;
 
 use farlane_fabric::{Address, Domain, Error, Rights, limits};
-use rustix::net::{self, AddressFamily, RecvFlags, SocketType, sockopt};
+use rustix::net::{self, AddressFamily, RecvFlags, SocketType};
 
 use crate::harness::*;
 
@@ -101,7 +101,6 @@ fn a_changed_byte_ends_the_connection_and_lands_nowhere(_: &Test) {
 fn stranger(listener: SocketAddr) -> TcpStream {
     let socket = net::socket(AddressFamily::INET, SocketType::STREAM, None).unwrap();
     net::bind(&socket, &"127.0.0.2:0".parse::<SocketAddr>().unwrap()).unwrap();
-    sockopt::set_socket_timeout(&socket, sockopt::Timeout::Recv, Some(PATIENCE)).unwrap();
     net::connect(&socket, &listener).unwrap();
     let mut stream = TcpStream::from(socket);
     let record = [&[22, 3, 1, 0x40, 0][..], &[1, 0, 0xff, 0], &[0; 0x4000 - 4]].concat();
@@ -139,14 +138,14 @@ fn strangers_crowd_out_only_each_other(test: &Test) {
     let slow = relay_to(listener, move |_| _ = (arrive.send(()), gone.recv()));
     let slow = std::thread::spawn(move || read_through(slow));
     arrived.recv().unwrap();
-    let mut strangers: Vec<_> =
-        (0..limits::MAX_HANDSHAKES * 3).map(|_| stranger(listener)).collect();
-    for stranger in &mut strangers[..limits::MAX_HANDSHAKES * 2] {
-        assert!(!stranger.read(&mut [0]).is_ok_and(|len| len > 0));
-    }
+    let strangers: Vec<_> = (0..limits::MAX_HANDSHAKES * 3).map(|_| stranger(listener)).collect();
+    read_through(listener);
     drop(go);
     slow.join().unwrap();
-    read_through(listener);
+    let is_kept = |it: &&TcpStream| {
+        net::recv(it, &mut [0], RecvFlags::DONTWAIT) == Err(rustix::io::Errno::AGAIN)
+    };
+    assert!(strangers.iter().filter(is_kept).count() <= limits::MAX_HANDSHAKES);
     admitted.read_at(0, &mut [0; TEXT.len()]).unwrap();
 
     let descriptors = std::fs::read_dir(format!("/proc/{}/fd", peer.pid())).unwrap().count();

@@ -12,6 +12,8 @@ cases![
     two_hosts_need_one_file,
     credentials_are_issued_listed_and_revoked,
     changes_at_once_are_all_kept,
+    a_revocation_outlasts_a_failed_read_and_an_old_copy,
+    a_bridge_to_this_hosts_node_lends_nothing,
     it_is_found_in_every_place,
     a_read_only_secret_mount_works_and_is_followed,
     no_secret_is_ever_shown,
@@ -92,6 +94,7 @@ fn credentials_are_issued_listed_and_revoked() {
         ("issue alice --volume x", 1, "replaces nothing"),
         ("issue carol", 2, "--volume"),
         ("issue carol --volume 'a*b'", 2, "single *"),
+        ("issue carol --serve a:ro", 2, "drop :ro"),
         ("issue ../carol --volume x", 1, "cannot name a tenant"),
         ("issue carol --volume x -o missing/file", 1, "cannot write"),
         ("issue carol $(seq -f '--volume=%g' 1000)", 1, "limit of 8192"),
@@ -103,6 +106,42 @@ fn credentials_are_issued_listed_and_revoked() {
     fails("farlane auth issue carol --volume x --auth bob.credential", 1, "cannot issue");
     fails("farlane auth list", 1, "there is no credential");
     assert!(fs::read("real").unwrap() == before);
+}
+
+fn a_revocation_outlasts_a_failed_read_and_an_old_copy() {
+    sh("farlane auth new owner && farlane auth issue eve --volume x --auth owner && cp owner old");
+    let mut node = Running::start("farlane serve --json --listen 127.0.0.1:0 --auth owner");
+    let list = format!("farlane volume list '{}?lane=tcp' --auth eve.credential", node.address());
+    sh(&list);
+    let limit = |files| sh(&format!("prlimit --pid {} --nofile={files}:", node.child.id()));
+    limit(3);
+    sh("farlane auth revoke eve --auth owner");
+    node.logs("Too many open files");
+    limit(1024);
+    fails(&list, 1, "is revoked");
+    sh("mv old owner");
+    fails(&list, 1, "is revoked");
+    node.logs("lacks revocations");
+}
+
+fn a_bridge_to_this_hosts_node_lends_nothing() {
+    sh("farlane auth new owner && farlane auth issue dpu --volume '*' --auth owner");
+    sh("farlane auth issue bob --volume 'bob-*' --auth owner");
+    let _servers = [
+        "farlane serve --json --auth owner",
+        "farlane store bridge --report json --storage-server far:/// --command-channel-name dpu --auth dpu.credential",
+    ]
+    .map(|line| {
+        let mut server = Running::start(line);
+        server.address();
+        server
+    });
+    let create = |name, auth| {
+        format!("farlane volume create 'far:///{name}?via=dpu' --size 1M --auth {auth}")
+    };
+    sh(&create("bob-1", "bob.credential"));
+    fails(&create("alice-1", "bob.credential"), 1, "tenant bob has no permit");
+    fails(&create("alice-1", "none"), 1, "does not lend");
 }
 
 fn changes_at_once_are_all_kept() {

@@ -72,6 +72,11 @@ impl Bridge {
         if targets.is_empty() || name.is_empty() {
             return Err(ErrorKind::Invalid.because("a bridge needs a name and at least one target"));
         }
+        let route = |target: &Address| match (target.host(), target.via(), target.name()) {
+            (None, None, "") => target.clone().with_via(crate::NODE),
+            _ => Ok(target.clone()),
+        };
+        let targets = &targets.iter().map(route).collect::<Result<Vec<_>, _>>()?;
         // Only a mapping can be passed on, so this side is shm whatever the other is.
         let (mut desk, local) = (Desk::new()?, Address::local(name)?.with_option("lane=shm")?);
         let guarded = local.clone().with_auth(targets.iter().find_map(Address::auth));

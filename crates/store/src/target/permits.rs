@@ -20,8 +20,10 @@ pub(super) fn check(peer: &Peer, request: &Request, open: &str) -> Result<()> {
         Truncate { .. } if !open.is_empty() => (open, Access::Write),
         Truncate { .. } | Connect { .. } | Start | Stop | Destroy | List => return Ok(()),
     };
-    let (tenant, pattern) =
-        (peer.tenant().unwrap_or_default(), if name.is_empty() { "*" } else { name });
+    let (tenant, pattern) = (
+        peer.narrowest(Resource::Volume, name).unwrap_or_default(),
+        if name.is_empty() { "*" } else { name },
+    );
     match peer.access(Resource::Volume, name) {
         access if access >= needed => Ok(()),
         Access::None => Err(ErrorKind::Refused.because(format_args!(

@@ -85,7 +85,7 @@ pub fn run(Flags { action, node, timeout }: Flags, output: Output) -> Result<()>
             let volumes = connect(address.as_ref().unwrap_or(&node))?.list()?;
             if volumes.is_empty() {
                 output.say(
-                    "there are no volumes; make one with: farlane volume create NAME --size 1G",
+                    "there are no volumes that you may use; make one with: farlane volume create NAME --size 1G",
                 )?;
             }
             show(&volumes, output)?;

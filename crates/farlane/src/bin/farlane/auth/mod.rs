@@ -106,7 +106,7 @@ fn new(file: Option<PathBuf>, output: Output) -> Result<()> {
 }
 
 fn issue(source: &Source, flags: Issue, output: Output) -> Result<()> {
-    let misuse = |error: farlane::Error| Misuse(error.to_string());
+    let misuse = |error: anyhow::Error| Misuse(error.to_string());
     let (permits, mut file) = (flags.permits().map_err(misuse)?, Editing::open(source)?);
     let credential = file.credential.issue(&flags.name, &permits)?;
     let path = flags.output.unwrap_or_else(|| format!("{}.credential", flags.name).into());
@@ -117,7 +117,7 @@ fn issue(source: &Source, flags: Issue, output: Output) -> Result<()> {
 }
 
 impl Issue {
-    fn permits(&self) -> farlane::Result<Vec<Permit>> {
+    fn permits(&self) -> Result<Vec<Permit>> {
         let usual = if self.read_only { Access::Read } else { Access::Write };
         let usable = |resource, name: &str| match name.strip_suffix(":ro") {
             Some(name) => Permit::new(resource, name, Access::Read),
@@ -125,9 +125,13 @@ impl Issue {
         };
         let volumes = self.volume.iter().map(|name| usable(Resource::Volume, name));
         let regions = self.region.iter().map(|name| usable(Resource::Region, name));
+        ensure!(
+            !self.serve.iter().any(|name| name.ends_with(":ro")),
+            "--serve has no read-only kind; drop :ro"
+        );
         let served =
             self.serve.iter().map(|name| Permit::new(Resource::Serve, name, Access::Write));
-        volumes.chain(regions).chain(served).collect()
+        Ok(volumes.chain(regions).chain(served).collect::<Result<_, _>>()?)
     }
 }
 
@@ -201,8 +205,8 @@ fn revoke(source: &Source, name: &str, output: Output) -> Result<()> {
     for id in &ids {
         output.report(&json!({ "revoked": id }), format_args!("revoked {id}"))?;
     }
+    let commands: String = ids.iter().map(|id| format!("\n    farlane auth revoke {id}")).collect();
     Ok(output.say(format_args!(
-        "It takes effect now wherever {source} is in use. On other hosts, copy that file again,\n\
-         or run: farlane auth revoke ID"
+        "It holds now for all that use {source}.\nWhere a node has a copy, or a credential of its own, run:{commands}"
     ))?)
 }
