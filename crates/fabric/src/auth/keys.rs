@@ -15,6 +15,18 @@ use crate::{Error, Result};
 /// Keeps a handshake that was meant for another protocol from passing for one of farlane's.
 const PROTOCOL: &[u8] = b"farlane";
 
+/// AES-128-GCM comes first, being the fastest.
+fn provider() -> CryptoProvider {
+    let mut provider = aws_lc_rs::default_provider();
+    provider.cipher_suites.sort_by_key(|it| it.suite() != CipherSuite::TLS13_AES_128_GCM_SHA256);
+    // aws-lc uses vector AES only along with AVX-512. Without, ring's is twice as fast.
+    #[cfg(target_arch = "x86_64")]
+    if is_x86_feature_detected!("vaes") && !is_x86_feature_detected!("avx512f") {
+        provider.cipher_suites[0] = rustls::crypto::ring::cipher_suite::TLS13_AES_128_GCM_SHA256;
+    }
+    provider
+}
+
 /// One reading of a credential, ready for TLS.
 pub(crate) struct Keys {
     pub(super) credential: Credential,
@@ -32,13 +44,9 @@ impl Keys {
 
     /// Sessions are never resumed, so every connection shows its certificate anew.
     fn new(credential: Credential) -> Result<Self, Box<dyn std::error::Error>> {
-        let mut provider: CryptoProvider = aws_lc_rs::default_provider();
-        provider
-            .cipher_suites
-            .sort_by_key(|it| it.suite() != CipherSuite::TLS13_AES_128_GCM_SHA256);
         let mut roots = RootCertStore::empty();
         roots.add(credential.authority.clone())?;
-        let (provider, roots) = (Arc::new(provider), Arc::new(roots));
+        let (provider, roots) = (Arc::new(provider()), Arc::new(roots));
         let chain = || vec![credential.identity.certificate.clone()];
         let key = || PrivatePkcs8KeyDer::from(credential.key.serialize_der()).into();
 

@@ -19,8 +19,9 @@ const RECORD: usize = 16 << 10;
 /// More than sealing adds to a record, with a change of keys before it.
 const OVERHEAD: usize = 256;
 
-/// What one system call sends, which is then still in the core's own cache.
-const SEALED: usize = 256 << 10;
+/// What one system call sends: three records, which fit one of the kernel's largest segments.
+/// While more were sealed, the receiver would fall asleep and have to be woken.
+const SEALED: usize = 64 << 10;
 
 /// More than the pieces that rustls takes a record in, so that a peer whose records hold no data
 /// cannot keep the poller.

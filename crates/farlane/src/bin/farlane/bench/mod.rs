@@ -34,7 +34,7 @@ struct Plan {
     #[arg(long, value_name = "TEXT")]
     only: Vec<String>,
     /// How long to spend on each figure
-    #[arg(long, default_value = "170ms", value_parser = crate::flags::time)]
+    #[arg(long, default_value = "140ms", value_parser = crate::flags::time)]
     time: Duration,
 }
 
