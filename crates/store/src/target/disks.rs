@@ -91,6 +91,11 @@ impl Disks {
             if unsafe { ring.submission().push(&entry) }.is_ok() {
                 self.in_ring.insert((task, volume.clone()));
                 self.is_behind = true;
+                // An idle disk starts on the first of a burst, and the rest follow in ever larger
+                // groups. Held back for one system call, they would leave it waiting.
+                if ring.submission().len() * 2 >= self.in_ring.len() {
+                    self.submit();
+                }
                 return;
             }
         }
