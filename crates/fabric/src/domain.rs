@@ -1,7 +1,7 @@
 //! Protection domains.
 
 use std::any::Any;
-use std::collections::HashMap;
+use std::collections::hash_map::{Entry, HashMap};
 use std::fmt;
 use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -76,8 +76,10 @@ impl Domain {
     /// use to it. Local keys of both domains work on its connections.
     pub fn tenant(&self, name: &str) -> Result<Self> {
         self.check_ours()?;
-        let fresh = Self::new()?;
-        Ok(lock(&self.0.tenants).entry(name.into()).or_insert(fresh).clone())
+        Ok(match lock(&self.0.tenants).entry(name.into()) {
+            Entry::Occupied(known) => known.get().clone(),
+            Entry::Vacant(place) => place.insert(Self::new()?).clone(),
+        })
     }
 
     #[inline]

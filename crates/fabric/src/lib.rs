@@ -37,7 +37,8 @@
 //!
 //! From the top down: `blocking` and `tokio` wrap a `poller`, which runs handshakes (`setup`) and
 //! open connections (`session`). A session speaks the frames of `wire` over one of the `lanes`,
-//! and checks keys in `region`. A handshake checks credentials in `auth`. Beneath all are `memory` and `sys`.
+//! and checks keys in `region`. A handshake checks credentials in `auth`. Beneath all are
+//! `memory` and `sys`.
 
 #[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
 compile_error!("farlane runs on 64-bit Linux only");

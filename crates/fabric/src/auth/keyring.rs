@@ -208,7 +208,7 @@ impl Pass {
             None if now.authority == self.keys.credential.authority => return Ok(()),
             None => "the credential was replaced by another authority's; both ends need it".into(),
         };
-        Err(Error::Refused(text.into()))
+        Err(Error::refused(text))
     }
 
     /// Has an edge whenever any check may have come to fail.

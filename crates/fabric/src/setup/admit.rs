@@ -124,9 +124,9 @@ impl Policy {
         crate::address::check_name(&hello.name).map_err(Error::invalid)?;
         if !self.name.is_empty() && !hello.name.is_empty() && hello.name != self.name {
             let (asked, offered) = (&hello.name, &self.name);
-            return Err(Error::Refused(
-                format!("the listener there has {offered:?}, not {asked:?}").into(),
-            ));
+            return Err(Error::refused(format_args!(
+                "the listener there has {offered:?}, not {asked:?}"
+            )));
         }
         if hello.version == 0 {
             return Err(Error::Protocol("a version that never was"));
@@ -204,8 +204,8 @@ impl Policy {
             Some([_, far]) if self.vouched || (self.insecure && hello.insecure) => {
                 Ok(Peer { address: Some(far), ..Peer::default() })
             }
-            Some(_) if self.insecure => Err(Error::Refused(
-                "the listener is insecure; if that is acceptable, say ?insecure in this address too".into(),
+            Some(_) if self.insecure => Err(Error::refused(
+                "the listener is insecure; if that is acceptable, say ?insecure in this address too",
             )),
             _ => self.trust.admit(channel, "listener"),
         }

@@ -36,8 +36,8 @@ pub(super) fn hung_up() -> Error {
     Error::PeerLost("it hung up in the handshake".into())
 }
 
-fn lost(errno: Errno) -> Error {
-    Error::PeerLost(io::Error::from(errno).to_string().into())
+pub(super) fn lost(error: impl Into<io::Error>) -> Error {
+    Error::PeerLost(error.into().to_string().into())
 }
 
 impl Channel {

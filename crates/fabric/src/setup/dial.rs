@@ -274,7 +274,7 @@ impl<'a> Attempt<'a> {
             let name = if address.name.is_empty() { "*" } else { &address.name };
             return Err(Error::refused(format_args!(
                 "the listener has the {identity}, which may not serve {name:?}; check the \
-                     address, or issue the listener one with --serve {name:?}"
+                 address, or issue the listener one with --serve {name:?}"
             )));
         }
         if options.behalf.as_ref().is_some_and(|peer| peer.credentials.is_empty()) {

@@ -9,7 +9,7 @@ use rustix::event::epoll::EventFlags;
 use rustix::net::{self, RecvFlags};
 use rustls::{AlertDescription, ClientConnection, Connection, ServerConnection};
 
-use super::channel::hung_up;
+use super::channel::{hung_up, lost};
 use super::{Channel, Waiter};
 use crate::auth::{GIVE_ONE, Identity, Keyring, Pass, SERVER_NAME};
 use crate::sys::socket;
@@ -180,10 +180,6 @@ impl Write for Socket<'_> {
     fn flush(&mut self) -> io::Result<()> {
         Ok(())
     }
-}
-
-fn lost(error: io::Error) -> Error {
-    Error::PeerLost(error.to_string().into())
 }
 
 fn explain(error: rustls::Error) -> Error {

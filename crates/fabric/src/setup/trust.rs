@@ -59,13 +59,10 @@ impl Trust {
     pub fn admit(&self, channel: &Channel, side: &str) -> Result<Peer> {
         let unknown = |errno| match errno {
             Errno::NOTCONN => hung_up(),
-            _ => Error::Refused(
-                format!(
-                    "the kernel does not tell the {side} who is at the other end ({errno}); \
-                     use a far:///NAME address, or give both ends a credential"
-                )
-                .into(),
-            ),
+            _ => Error::refused(format_args!(
+                "the kernel does not tell the {side} who is at the other end ({errno}); \
+                 use a far:///NAME address, or give both ends a credential"
+            )),
         };
         let (uid, groups, peer) = match channel.ends {
             None => {
@@ -83,7 +80,7 @@ impl Trust {
             let text = format!(
                 "the {side} does not trust user {uid}; to allow it, start the {side} with FARLANE_ALLOW={uid}"
             );
-            return Err(Error::Refused(text.into()));
+            return Err(Error::refused(text));
         }
         Ok(Peer { uid: Some(uid), ..peer })
     }

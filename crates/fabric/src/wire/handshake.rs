@@ -175,7 +175,7 @@ pub(crate) enum Answer<T> {
 impl<T> Answer<T> {
     pub fn granted(self) -> Result<T> {
         match self {
-            Self::No(refusal) => Err(Error::Refused(printable(&refusal.refused).into())),
+            Self::No(refusal) => Err(Error::refused(printable(&refusal.refused))),
             Self::Yes(message) => Ok(message),
         }
     }
