@@ -56,10 +56,13 @@ pub mod limits;
 mod memory;
 mod op;
 mod options;
+#[doc(hidden)]
+pub mod parts;
 mod poller;
 mod region;
 mod session;
 mod setup;
+#[allow(missing_docs, reason = "public only as hidden `parts`")]
 mod sys;
 #[cfg(feature = "tokio")]
 pub mod tokio;

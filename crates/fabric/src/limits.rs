@@ -77,7 +77,7 @@ pub(crate) const REQUEST_RANGES: usize = 64;
 pub(crate) const REQUEST_BYTES: u64 = 2 << 20;
 
 /// Shared or pinned buffers that one end of a connection may lend. Past it, messages are copied.
-pub(crate) const MAX_LOANS: usize = 64;
+pub const MAX_LOANS: usize = 64;
 
 /// Bytes in those buffers, beyond which no further one is made.
 pub(crate) const LOAN_BYTES: usize = 256 << 20;

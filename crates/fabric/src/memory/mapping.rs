@@ -15,7 +15,7 @@ const HUGE_PAGE: usize = 2 << 20;
 
 /// A mapping, unmapped on drop.
 #[derive(Debug)]
-pub(crate) struct Mapping(Span);
+pub struct Mapping(Span);
 
 impl Mapping {
     pub fn new(file: BorrowedFd, len: usize, writable: bool) -> Result<Self> {
@@ -105,14 +105,14 @@ pub(crate) fn is_sealed(file: BorrowedFd, len: usize) -> bool {
 
 /// What backs a memory file.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Pages {
+pub struct Pages {
     pub huge: bool,
     pub prefault: bool,
 }
 
 /// A nameless file of fixed size, mapped writably here. It vanishes with its last user.
 #[derive(Debug)]
-pub(crate) struct MemoryFile {
+pub struct MemoryFile {
     pub file: OwnedFd,
     pub mapping: Mapping,
 }

@@ -2,13 +2,17 @@
 
 mod buffer;
 mod heap;
+#[allow(missing_docs, reason = "public only as hidden `parts`")]
 mod mapping;
 mod message;
+#[allow(missing_docs, reason = "public only as hidden `parts`")]
 mod span;
 
 pub use buffer::Buffer;
 pub(crate) use heap::Heap;
-pub(crate) use mapping::{Mapping, MemoryFile, Pages, is_sealed};
+pub(crate) use mapping::is_sealed;
+pub use mapping::{Mapping, MemoryFile, Pages};
 pub use message::Message;
 pub(crate) use message::{Loan, Receipt};
-pub(crate) use span::{Gather, Span};
+pub(crate) use span::Gather;
+pub use span::Span;

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 /// A span keeps nothing alive. Whoever touches its bytes vouches that they are still mapped.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
-pub(crate) struct Span {
+pub struct Span {
     start: *mut u8,
     len: usize,
 }

@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::{Mutex, MutexGuard};
 use std::thread::panicking;
 
-pub(super) struct Baton<T> {
+pub struct Baton<T> {
     /// It stays set if its holder panics.
     held: AtomicBool,
     /// The program is waiting.
@@ -22,7 +22,7 @@ pub(super) struct Baton<T> {
 // SAFETY: only whoever has set `held` reaches the value.
 unsafe impl<T: Send> Sync for Baton<T> {}
 
-pub(super) struct Held<'a, T> {
+pub struct Held<'a, T> {
     baton: &'a Baton<T>,
     was_panicking: bool,
     /// Sharing this shares the value.
@@ -30,7 +30,7 @@ pub(super) struct Held<'a, T> {
 }
 
 /// The fields drop in this order, so the baton is free when the program's wait ends.
-pub(super) struct Turn<'a, T> {
+pub struct Turn<'a, T> {
     pub value: Held<'a, T>,
     _turn: MutexGuard<'a, ()>,
 }

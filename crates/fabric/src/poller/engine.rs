@@ -25,7 +25,7 @@ pub(crate) struct Engine {
     pub(super) lobby: Lobby,
     /// Whether it is told when a credential's file changes.
     pub(super) hears_of_credentials: bool,
-    pub(super) timers: Timers,
+    pub(super) timers: Timers<Timer>,
     pub(super) watchdog: Watchdog,
     pub(super) waker: Arc<Flag>,
 
@@ -94,7 +94,7 @@ impl Engine {
             self.connections.park(false);
         }
         for (token, events) in ready.into_iter().flatten() {
-            self.dispatch(token, events, now);
+            self.dispatch(token.into(), events, now);
         }
         // Those that set themselves again do so for a later time than `now`.
         while let Some(timer) = self.timers.take_due(now) {

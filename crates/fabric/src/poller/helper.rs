@@ -35,7 +35,7 @@ enum Next {
 
 impl Shared {
     pub fn help(&self) {
-        let mut spinner = Spinner::new();
+        let mut spinner = Spinner::default();
         let (mut next, mut idle_since) = (Next::Nothing, Instant::now());
         loop {
             self.wait_for(&next);

@@ -59,7 +59,7 @@ const RESPITE: [Duration; 2] = [Duration::from_millis(2), Duration::from_millis(
 /// again after more and more sleeps, up to this many.
 const MOST_SKIPS: u32 = 64;
 
-pub(super) struct Spinner {
+pub struct Spinner {
     pub idle: Idle,
     /// Halved by each spin that ends in sleep, and restored by a wait that a spin would have covered.
     budget: Duration,
@@ -78,8 +78,8 @@ pub(super) struct Spinner {
     long_spin_at: Instant,
 }
 
-impl Spinner {
-    pub fn new() -> Self {
+impl Default for Spinner {
+    fn default() -> Self {
         Self {
             idle: Idle::default(),
             budget: SPIN,
@@ -95,7 +95,9 @@ impl Spinner {
             long_spin_at: Instant::now(),
         }
     }
+}
 
+impl Spinner {
     /// Whether to poll for a microsecond before so much as reading the clock.
     #[inline]
     pub fn starts_hot(&self) -> bool {
@@ -181,7 +183,7 @@ mod tests {
 
     #[test]
     fn a_peer_that_is_slow_to_wake_is_outwaited_now_and_then() {
-        let (mut spinner, mut now) = (Spinner::new(), Instant::now());
+        let (mut spinner, mut now) = (Spinner::default(), Instant::now());
         let waking = SPIN_FOR_SLEEPER * 2;
         let outwaited = (0..1000).filter(|_| !sleeps(&mut spinner, &mut now, waking)).count();
         assert!((50..=100).contains(&outwaited), "{outwaited}");
@@ -190,7 +192,7 @@ mod tests {
 
     #[test]
     fn spinning_stops_while_events_are_rare() {
-        let (mut spinner, mut now) = (Spinner::new(), Instant::now());
+        let (mut spinner, mut now) = (Spinner::default(), Instant::now());
         assert!((0..20).all(|_| sleeps(&mut spinner, &mut now, LIVELY * 2)));
         assert!(!spinner.has_time(now, now, true));
     }

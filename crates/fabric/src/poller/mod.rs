@@ -5,16 +5,19 @@
 
 mod arrivals;
 mod batch;
-mod baton;
+#[allow(missing_docs, reason = "public only as hidden `parts`")]
+pub(crate) mod baton;
 mod connections;
 mod drive;
 mod engine;
 mod foreign;
 mod helper;
-mod idle;
+#[allow(missing_docs, reason = "public only as hidden `parts`")]
+pub(crate) mod idle;
 mod lobby;
-mod timers;
-mod watchdog;
+#[allow(missing_docs, reason = "public only as hidden `parts`")]
+pub(crate) mod timers;
+pub(crate) mod watchdog;
 
 use std::fmt;
 use std::os::fd::{AsFd, OwnedFd};
@@ -115,7 +118,7 @@ impl Poller {
         let helping = shared.clone();
         let helper =
             crate::sys::spawn_quiet("farlane", move || helping.help()).during("start a thread")?;
-        let (spinner, generation) = (Spinner::new(), Generation::current());
+        let (spinner, generation) = (Spinner::default(), Generation::current());
         Ok(Self {
             shared,
             helper: Some(helper),

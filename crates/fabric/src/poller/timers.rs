@@ -1,6 +1,7 @@
 //! The poller's deadlines: its own and the program's.
 
 use std::collections::{BTreeSet, HashMap};
+use std::hash::Hash;
 use std::time::Instant;
 
 use crate::ListenerId;
@@ -15,20 +16,26 @@ pub(super) enum Timer {
     Tick,
 }
 
-#[derive(Default)]
-pub(super) struct Timers {
-    order: BTreeSet<(Instant, Timer)>,
-    times: HashMap<Timer, Instant>,
+/// At most one time for each timer.
+pub struct Timers<T> {
+    order: BTreeSet<(Instant, T)>,
+    times: HashMap<T, Instant>,
 }
 
-impl Timers {
-    pub fn set(&mut self, timer: Timer, at: Instant) {
+impl<T> Default for Timers<T> {
+    fn default() -> Self {
+        Self { order: BTreeSet::new(), times: HashMap::new() }
+    }
+}
+
+impl<T: Copy + Ord + Hash> Timers<T> {
+    pub fn set(&mut self, timer: T, at: Instant) {
         self.cancel(timer);
         self.times.insert(timer, at);
         self.order.insert((at, timer));
     }
 
-    pub fn cancel(&mut self, timer: Timer) {
+    pub fn cancel(&mut self, timer: T) {
         if let Some(at) = self.times.remove(&timer) {
             self.order.remove(&(at, timer));
         }
@@ -38,7 +45,7 @@ impl Timers {
         self.order.first().map(|&(at, _)| at)
     }
 
-    pub fn take_due(&mut self, now: Instant) -> Option<Timer> {
+    pub fn take_due(&mut self, now: Instant) -> Option<T> {
         let &(_, timer) = self.order.first().filter(|(at, _)| *at <= now)?;
         self.cancel(timer);
         Some(timer)

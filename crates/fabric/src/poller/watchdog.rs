@@ -9,10 +9,10 @@ use std::time::{Duration, Instant};
 use crate::sys::reactor::Alarm;
 
 /// How long the program may stay away. Pushing the timer back costs a system call each half of it.
-pub(super) const AWAY: Duration = Duration::from_millis(1);
+pub const AWAY: Duration = Duration::from_millis(1);
 
 /// The same, while bytes are held back in the hope of more.
-pub(super) const HOLD: Duration = Duration::from_micros(200);
+pub const HOLD: Duration = Duration::from_micros(200);
 
 pub(super) struct Watchdog {
     alarm: Arc<Alarm>,

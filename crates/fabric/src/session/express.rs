@@ -46,12 +46,12 @@ impl Session {
     /// `payload` is mapped.
     #[inline(always)]
     pub(super) unsafe fn emit_copy(&mut self, payload: Span, at_once: bool) {
-        let head = transmute!(Header::message(payload.len()));
+        let head: [u8; HEADER] = transmute!(Header::message(payload.len()));
         // SAFETY: the caller vouches for the payload.
         unsafe {
             let written = self.outbox.is_empty()
                 && match &mut self.link {
-                    AnyLink::Shm(shm) => shm.write_frame(head, payload),
+                    AnyLink::Shm(shm) => shm.write_frame(&head, payload),
                     AnyLink::Rdma(rdma) => at_once && rdma.send_frame(head, payload),
                     AnyLink::Tcp(_) | AnyLink::Tls(_) => false,
                 };

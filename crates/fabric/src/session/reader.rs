@@ -124,8 +124,12 @@ impl Session {
             }
             Frame::Loan { slot, fresh, len } => {
                 self.admit(len as usize)?;
-                let message =
-                    self.link.sharing().ok_or(NOT_SHARED)?.borrow(slot, fresh, len as usize)?;
+                let message = self.link.sharing().ok_or(NOT_SHARED)?.borrow(
+                    slot,
+                    fresh,
+                    len as usize,
+                    false,
+                )?;
                 self.arrive(message);
                 Ok(())
             }

@@ -67,6 +67,11 @@ pub(super) fn hidden_name() -> String {
     format!(".{:032x}", sys::random::<u128>())
 }
 
+pub(super) fn is_hidden(name: &str) -> bool {
+    let is_hex = |digits: &str| digits.bytes().all(|digit| digit.is_ascii_hexdigit());
+    name.strip_prefix('.').is_some_and(|digits| digits.len() == 32 && is_hex(digits))
+}
+
 /// Calls `action` with an address for the socket at `path`, however long the path is.
 fn with_address<T>(
     path: &Path,

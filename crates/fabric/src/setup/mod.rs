@@ -9,6 +9,8 @@ mod device;
 mod dial;
 mod directory;
 mod listen;
+#[allow(missing_docs, reason = "public only as hidden `parts`")]
+mod meeting;
 mod secure;
 mod task;
 mod trust;
@@ -18,6 +20,7 @@ pub(crate) use channel::Channel;
 pub(crate) use dial::Dialer;
 pub use directory::runtime_directory;
 pub(crate) use listen::Listening;
+pub use meeting::Meeting;
 pub(crate) use task::{Task, Waiter};
 
 use crate::auth::Pass;

@@ -64,7 +64,7 @@ pub(crate) fn prevented<T>(work: impl FnOnce() -> T) -> T {
 
 /// Tells the process that made a value from its forked children.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Generation(u32);
+pub struct Generation(u32);
 
 impl Generation {
     pub fn current() -> Self {
@@ -80,7 +80,7 @@ impl Generation {
 
 /// A descriptor that a forked child does not get.
 #[derive(Debug)]
-pub(crate) struct PrivateFd(ManuallyDrop<OwnedFd>);
+pub struct PrivateFd(ManuallyDrop<OwnedFd>);
 
 impl PrivateFd {
     /// Lists the descriptor that `open` makes, with no `fork` in between. `open` must not block.

@@ -12,7 +12,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use zerocopy::{FromBytes, IntoBytes};
 
 /// An unguessable value.
-pub(crate) fn random<T: FromBytes + IntoBytes>() -> T {
+pub fn random<T: FromBytes + IntoBytes>() -> T {
     let mut value = T::new_zeroed();
     getrandom::fill(value.as_mut_bytes()).expect("the kernel supplies random bytes");
     value
@@ -20,12 +20,12 @@ pub(crate) fn random<T: FromBytes + IntoBytes>() -> T {
 
 /// Locks a mutex whose data is whole between any two statements, so that a panic elsewhere
 /// is no reason to fail here.
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// Starts a thread that leaves signals to the program's own threads.
-pub(crate) fn spawn_quiet<T: Send + 'static>(
+pub fn spawn_quiet<T: Send + 'static>(
     name: &str,
     work: impl FnOnce() -> T + Send + 'static,
 ) -> std::io::Result<std::thread::JoinHandle<T>> {

@@ -21,18 +21,20 @@ pub(crate) enum Token {
     Credentials,
 }
 
-impl Token {
-    fn pack(self) -> u64 {
-        match self {
-            Self::Connection(index) => u64::from(index),
-            Self::Listener(index) => 1 << 32 | u64::from(index),
-            Self::Foreign(fd) => 2 << 32 | u64::from(fd as u32),
-            Self::Waker => 3 << 32,
-            Self::Credentials => 4 << 32,
+impl From<Token> for u64 {
+    fn from(token: Token) -> Self {
+        match token {
+            Token::Connection(index) => Self::from(index),
+            Token::Listener(index) => 1 << 32 | Self::from(index),
+            Token::Foreign(fd) => 2 << 32 | Self::from(fd as u32),
+            Token::Waker => 3 << 32,
+            Token::Credentials => 4 << 32,
         }
     }
+}
 
-    fn unpack(data: u64) -> Self {
+impl From<u64> for Token {
+    fn from(data: u64) -> Self {
         match data >> 32 {
             0 => Self::Connection(data as u32),
             1 => Self::Listener(data as u32),
@@ -44,17 +46,17 @@ impl Token {
 }
 
 /// Room for the events of one wait.
-pub(crate) type Readiness = [MaybeUninit<epoll::Event>; 128];
+pub type Readiness = [MaybeUninit<epoll::Event>; 128];
 
 /// The kernel takes a timeout in milliseconds that fit 31 bits.
 const LONGEST_WAIT: Duration = Duration::from_secs(3600);
 
-pub(crate) fn timespec(time: Duration) -> Timespec {
+pub fn timespec(time: Duration) -> Timespec {
     let time = time.min(LONGEST_WAIT);
     Timespec { tv_sec: time.as_secs() as _, tv_nsec: time.subsec_nanos().into() }
 }
 
-pub(crate) struct Reactor(OwnedFd);
+pub struct Reactor(OwnedFd);
 
 impl Reactor {
     pub fn new() -> Result<Self> {
@@ -62,13 +64,19 @@ impl Reactor {
     }
 
     /// Reports the descriptor's edges from now on, and its present state once.
-    pub fn watch(&self, fd: BorrowedFd, token: Token, events: EventFlags) -> Result<()> {
-        let (data, events) = (EventData::new_u64(token.pack()), events | EventFlags::ET);
+    pub fn watch(&self, fd: BorrowedFd, token: impl Into<u64>, events: EventFlags) -> Result<()> {
+        let (data, events) = (EventData::new_u64(token.into()), events | EventFlags::ET);
         match epoll::add(&self.0, fd, data, events) {
             Err(Errno::EXIST) => epoll::modify(&self.0, fd, data, events),
             added => added,
         }
         .during("watch a descriptor")
+    }
+
+    /// As `watch`, and cheaper, for a descriptor that is watched already.
+    pub fn rewatch(&self, fd: BorrowedFd, token: impl Into<u64>, events: EventFlags) {
+        let _ =
+            epoll::modify(&self.0, fd, EventData::new_u64(token.into()), events | EventFlags::ET);
     }
 
     /// Makes the set itself readable for as long as the descriptor is.
@@ -85,9 +93,9 @@ impl Reactor {
         &self,
         room: &'a mut Readiness,
         timeout: Option<Duration>,
-    ) -> Option<impl Iterator<Item = (Token, EventFlags)> + use<'a>> {
+    ) -> Option<impl Iterator<Item = (u64, EventFlags)> + use<'a>> {
         let (ready, _) = epoll::wait(&self.0, room, timeout.map(timespec).as_ref()).ok()?;
-        Some(ready.iter().map(|event| (Token::unpack(event.data.u64()), event.flags)))
+        Some(ready.iter().map(|event| (event.data.u64(), event.flags)))
     }
 }
 
@@ -99,7 +107,7 @@ impl AsFd for Reactor {
 
 /// A descriptor that is readable from when it is raised until it is lowered.
 #[derive(Debug)]
-pub(crate) struct Flag(OwnedFd);
+pub struct Flag(OwnedFd);
 
 impl Flag {
     pub fn new() -> Result<Self> {
@@ -125,7 +133,7 @@ impl AsFd for Flag {
 }
 
 /// A descriptor that becomes readable at a set time.
-pub(crate) struct Alarm(OwnedFd);
+pub struct Alarm(OwnedFd);
 
 impl Alarm {
     pub fn new() -> Result<Self> {

@@ -17,11 +17,11 @@ const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 /// The most descriptors that travel together: a region's memory file and its status.
 const MAX_FILES: usize = 2;
 
-pub(crate) fn stream(family: AddressFamily) -> Result<PrivateFd, Errno> {
+pub fn stream(family: AddressFamily) -> Result<PrivateFd, Errno> {
     PrivateFd::open(|| net::socket_with(family, SocketType::STREAM, FLAGS, None))
 }
 
-pub(crate) fn accept(listener: BorrowedFd) -> Result<PrivateFd, Errno> {
+pub fn accept(listener: BorrowedFd) -> Result<PrivateFd, Errno> {
     PrivateFd::open(|| net::accept_with(listener, FLAGS))
 }
 
@@ -65,7 +65,7 @@ pub(crate) unsafe fn receive_spans(socket: BorrowedFd, spans: &[Span]) -> Result
 }
 
 /// The bytes in a TCP socket's send queue.
-pub(crate) fn unacknowledged(socket: BorrowedFd) -> u64 {
+pub fn unacknowledged(socket: BorrowedFd) -> u64 {
     let mut count: libc::c_int = 0;
     // SAFETY: this request writes one `int`.
     unsafe { libc::ioctl(socket.as_raw_fd(), libc::TIOCOUTQ, &mut count) };

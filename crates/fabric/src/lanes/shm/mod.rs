@@ -1,5 +1,7 @@
 //! The shm lane: a ring each way in one memory file, and a Unix socket beside them.
 
+#[allow(missing_docs, reason = "public only as hidden `parts`")]
+mod bare;
 mod control;
 mod layout;
 mod ring;
@@ -8,11 +10,13 @@ mod sharing;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
+pub use bare::Ring;
 use control::Control;
 use layout::{Direction, FILE_BYTES, Half};
 use ring::{Consumer, Producer, Word, Words};
 use rustix::event::epoll::EventFlags;
-pub(crate) use sharing::{LOAN_FROM, Sharing};
+pub use sharing::LOAN_FROM;
+pub(crate) use sharing::Sharing;
 
 use super::{Capabilities, Link};
 use crate::Result;
@@ -22,8 +26,10 @@ use crate::sys::fork::PrivateFd;
 /// A long stream is cut into records of this size, so that both ends copy at once.
 const RECORD: usize = (16 << 10) - ring::STAMP;
 
-/// How many lines ahead a stream of small frames claims the ring for writing.
+/// How many frames ahead a stream of small ones claims the ring for writing, and how many lines of
+/// each.
 const CLAIM_AHEAD: u64 = 12;
+const MOST_CLAIMED: u64 = 4;
 
 /// A connection's memory file, before it has a peer.
 pub(crate) struct Rings {
@@ -84,7 +90,7 @@ impl Shm {
     /// # Safety
     /// `body` is mapped.
     #[inline(always)]
-    pub unsafe fn write_frame(&mut self, head: [u8; 8], body: Span) -> bool {
+    pub unsafe fn write_frame(&mut self, head: &[u8], body: Span) -> bool {
         let len = head.len() + body.len();
         let place = self.producer.reserve(&self.outgoing, len);
         if place.len < len {
@@ -95,16 +101,18 @@ impl Shm {
         // first line is written last, since the peer's polling takes it away again each time.
         unsafe {
             record.skip(head.len()).copy_from(body);
-            record.take(head.len()).copy_from(Span::of(&head));
+            record.take(head.len()).copy_from(Span::of(head));
         }
         self.producer.publish(&self.outgoing, len);
         // The fence in `commit` waits for the line to come from the reader's cache, unless it was
         // asked for early. In a conversation that would only make the reader fetch it back.
         self.streak += 1;
-        if self.streak > 2
-            && let Some(line) = self.producer.free_line::<Half>(CLAIM_AHEAD)
-        {
-            self.outgoing.claim(line);
+        if self.streak > 2 {
+            let lines = ring::lines_for(len).min(MOST_CLAIMED);
+            let ahead = (0..lines).map(|line| CLAIM_AHEAD * lines + line);
+            for line in ahead.map_while(|ahead| self.producer.free_line::<Half>(ahead)) {
+                self.outgoing.claim(line);
+            }
         }
         self.uncommitted = true;
         true

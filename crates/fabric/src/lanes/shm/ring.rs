@@ -69,7 +69,7 @@ fn stamp(position: u64) -> u32 {
 }
 
 #[inline]
-fn lines_for(len: usize) -> u64 {
+pub(super) fn lines_for(len: usize) -> u64 {
     (STAMP + len).div_ceil(LINE) as u64
 }
 
@@ -166,6 +166,12 @@ impl Consumer {
             }
         }
         Ok(self.unread)
+    }
+
+    /// What [`peek`](Self::peek) last gave, less what has been consumed.
+    #[inline]
+    pub fn unread(&self) -> Place {
+        self.unread
     }
 
     /// Finishes with `count` bytes. True if the producer must be woken.

@@ -20,7 +20,7 @@ use crate::wire::frame::Frame;
 use crate::{Error, Message, Result};
 
 /// Below this, two copies through the ring cost less than a buffer's upkeep.
-pub(crate) const LOAN_FROM: usize = 32 << 10;
+pub const LOAN_FROM: usize = 32 << 10;
 
 /// A buffer that this end fills.
 struct Outgoing {
@@ -53,7 +53,7 @@ impl Sharing {
         self.control.take_files()
     }
 
-    fn lent_flag(&self, slot: usize) -> &AtomicU64 {
+    pub(super) fn lent_flag(&self, slot: usize) -> &AtomicU64 {
         self.flags.word(self.directions[0].loan_flag(slot))
     }
 
@@ -135,13 +135,13 @@ impl Sharing {
         self.outgoing.iter().any(Option::is_some)
     }
 
-    /// The message that a loan frame announces.
-    pub fn borrow(&mut self, slot: u8, fresh: bool, len: usize) -> Result<Message> {
+    /// The message that a loan frame announces. A fresh buffer is mapped `writable` if asked.
+    pub fn borrow(&mut self, slot: u8, fresh: bool, len: usize, writable: bool) -> Result<Message> {
         if fresh {
             let files = self.take_files()?;
             let file = files.first().ok_or(Errno::MFILE).during("receive a large message")?;
             let size = rustix::fs::fstat(file).during("receive a large message")?.st_size as usize;
-            let mapping = Mapping::of_peer(file.as_fd(), size.min(MAX_MESSAGE), false)?;
+            let mapping = Mapping::of_peer(file.as_fd(), size.min(MAX_MESSAGE), writable)?;
             *self.returned(slot)? = Some(Arc::new(mapping));
         }
         let mapping = self.returned(slot)?.clone().filter(|mapping| len <= mapping.span().len());

@@ -1,0 +1,16 @@
+//! What the fabric is built from, for farlane's own services that run an event loop themselves.
+//!
+//! This is no part of the public interface. It changes in any release, and farlane's crates depend
+//! on each other's exact version.
+
+pub use crate::lanes::shm::{LOAN_FROM, Ring};
+pub use crate::memory::{Mapping, MemoryFile, Pages};
+pub use crate::poller::baton::{Baton, Held};
+pub use crate::poller::idle::Spinner;
+pub use crate::poller::timers::Timers;
+pub use crate::poller::watchdog::{AWAY, HOLD};
+pub use crate::setup::Meeting;
+pub use crate::sys::fork::{Generation, PrivateFd};
+pub use crate::sys::reactor::{Alarm, Flag, Reactor, timespec};
+pub use crate::sys::socket::{accept, stream, unacknowledged};
+pub use crate::sys::{lock, random, spawn_quiet};
