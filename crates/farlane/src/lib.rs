@@ -19,10 +19,12 @@
 //! ```
 //!
 //! This crate re-exports [`farlane_fabric`], whose documentation is the place to start. The
-//! feature `tokio` adds async calls, and the feature `store` adds volumes, as the module `store`.
-//! The default feature `command` builds the `farlane` command; a library user turns it off with
+//! feature `tokio` adds async calls, and the features `mq` and `store` add ZeroMQ's sockets and
+//! volumes, as modules of those names. The default feature `command` builds the `farlane` command; a library user turns it off with
 //! `default-features = false`.
 
 pub use farlane_fabric::*;
+#[cfg(feature = "mq")]
+pub use farlane_mq as mq;
 #[cfg(feature = "store")]
 pub use farlane_store as store;

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+use farlane::mq;
 use farlane::store::{Medium, Node, Options, Volume};
 use farlane::{Address, Domain, Error, Lane};
 
@@ -53,7 +54,8 @@ pub fn run(flags: Flags, output: Output) -> Result<()> {
     let demo = Demo { path: &path, file, len: metadata.len(), output };
     let lanes = demo.region()?;
     demo.volume(&lanes, &scratch.path().join("data"))?;
-    Ok(output.say("For more figures, run: farlane bench fabric, or farlane bench volume")?)
+    demo.messages()?;
+    Ok(output.say("For more figures, run: farlane bench fabric, volume or mq")?)
 }
 
 impl Demo<'_> {
@@ -112,6 +114,36 @@ impl Demo<'_> {
                 Ok(disk.read_at(offset, bytes)?)
             })
         })
+    }
+
+    fn messages(&self) -> Result<()> {
+        let mut socket = mq::Req::new(&mq::Context::new()?)?;
+        let patience = Some(Duration::from_secs(10));
+        socket.configure(|it| (it.send_timeout, it.receive_timeout) = (patience, patience))?;
+        let endpoint = socket.bind("tcp://127.0.0.1:*")?;
+        let server = Child::start(["mq", "rep", "--quiet", "--connect", &endpoint])?;
+        let mut echo = |bytes: &[u8]| {
+            socket.send(bytes)?;
+            let reply = socket.recv()?;
+            ensure!(reply == bytes, "a message came back changed");
+            Ok(reply)
+        };
+        let lane = echo(&[])?.origin().and_then(mq::Origin::lane).map_or("zmtp", Lane::name);
+        let start = Instant::now();
+        self.each_chunk(|_, bytes| echo(bytes).map(drop))?;
+        let bandwidth = bandwidth(2 * self.len, start.elapsed());
+        let latency_us =
+            measure::latency(Duration::from_millis(200), || echo(&[0; 64]).map(drop))? / 2.0;
+        let command = "echo hello | farlane mq req --connect tcp://127.0.0.1:5555".into();
+        let text = format!(
+            "Process {} has a ZeroMQ socket, and sends each request back:\n    \
+             farlane mq rep --bind tcp://127.0.0.1:5555 </dev/null\n\n\
+             This process sent it the file over {lane} at {bandwidth:.2} GB/s, and every byte came back. \
+             64 bytes take {latency_us:.3} us each way.\n    {command}\n",
+            server.id()
+        );
+        let step = Step { service: "mq", lane, bytes: self.len, latency_us, bandwidth, command };
+        Ok(self.output.report(&step, text)?)
     }
 
     /// Reads it all and compares it, times a `small` read, and reports.

@@ -7,6 +7,7 @@ mod cp;
 mod demo;
 mod doctor;
 mod flags;
+mod mq;
 mod output;
 mod serve;
 mod share;
@@ -58,6 +59,9 @@ enum Command {
     Share(share::Flags),
     /// Copy between files, volumes and published regions
     Cp(cp::Flags),
+    /// Send the lines of standard input on a ZeroMQ socket, and print what arrives
+    #[command(subcommand)]
+    Mq(mq::Pattern),
     /// Make, list and revoke the credentials that admit peers on a network
     #[command(subcommand)]
     Auth(auth::Action),
@@ -189,6 +193,7 @@ fn run(Flags { command, json, auth, verbose }: Flags) -> anyhow::Result<()> {
         Command::Volume(flags) => volume::run(*flags, output),
         Command::Share(flags) => share::run(flags, output),
         Command::Cp(flags) => cp::run(flags, output),
+        Command::Mq(pattern) => mq::run(pattern, output),
         Command::Auth(action) => auth::run(action, output),
         Command::Bench(suite) => bench::run(suite, output),
         Command::Doctor(flags) => doctor::run(*flags, output),

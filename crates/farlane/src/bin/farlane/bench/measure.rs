@@ -37,6 +37,20 @@ pub fn seconds(time: Duration, mut round: impl FnMut() -> Result<()>) -> Result<
     Ok(median(samples).as_secs_f64())
 }
 
+/// How many times a second `step` runs, over the whole of `time` after a fifth of it to warm up.
+pub fn rate(time: Duration, mut step: impl FnMut() -> Result<()>) -> Result<f64> {
+    const GROUP: u32 = 128;
+    let mut run = |time| {
+        let (start, mut count) = (Instant::now(), 0.0);
+        while count == 0.0 || start.elapsed() < time {
+            (0..GROUP).try_for_each(|_| step())?;
+            count += f64::from(GROUP);
+        }
+        Ok(count / start.elapsed().as_secs_f64())
+    };
+    run(time / 5).and_then(|_| run(time))
+}
+
 fn median(mut samples: Vec<Duration>) -> Duration {
     let middle = samples.len() / 2;
     *samples.select_nth_unstable(middle).1

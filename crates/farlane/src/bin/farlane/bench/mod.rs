@@ -2,6 +2,7 @@
 
 mod fabric;
 pub mod measure;
+pub mod mq;
 mod volume;
 
 use std::time::Duration;
@@ -16,6 +17,8 @@ use crate::output::Output;
 pub enum Suite {
     /// Messages and one-sided operations, on each lane
     Fabric(Box<fabric::Flags>),
+    /// ZeroMQ's sockets: on shared memory, on plain TCP, and between threads
+    Mq(Box<mq::Flags>),
     /// Random blocks of 4 KiB, in memory and on disk
     Volume(Box<volume::Flags>),
 }
@@ -23,6 +26,7 @@ pub enum Suite {
 pub fn run(suite: Suite, output: Output) -> Result<()> {
     match suite {
         Suite::Fabric(flags) => fabric::run(*flags, output),
+        Suite::Mq(flags) => mq::run(*flags, output),
         Suite::Volume(flags) => volume::run(*flags, output),
     }
 }

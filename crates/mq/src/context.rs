@@ -1,0 +1,158 @@
+//! What the sockets of one program share: `inproc://` names, and a thread that covers for them.
+
+use std::fmt;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::thread::JoinHandle;
+
+use farlane_fabric::Lane;
+use farlane_fabric::parts::{self, Baton, Generation, lock};
+use rustix::io::Errno;
+use slab::Slab;
+
+use crate::engine::Engine;
+use crate::helper::Helper;
+use crate::link::inproc::Names;
+use crate::mailbox::{Letter, Mailbox};
+use crate::{Error, Kind, Result};
+
+/// The home of a program's sockets. Clones are the same context.
+///
+/// The thread that calls a socket does its work. While the program stays away from one, the
+/// context's thread accepts, reconnects, sends heartbeats and drains backlogs for it.
+///
+/// Each socket keeps its context. Dropping the last of them all waits until every message has been
+/// sent, or its socket's [`linger`](crate::Options::linger) has run out.
+#[derive(Clone)]
+pub struct Context(Arc<Owner>);
+
+struct Owner {
+    shared: Arc<Shared>,
+    thread: Option<JoinHandle<()>>,
+}
+
+pub(crate) struct Shared {
+    /// What `FARLANE_LANE` asks for.
+    pub lane: Option<Lane>,
+    pub names: Names,
+    pub helper: Helper,
+    pub generation: Generation,
+    /// Those that are open, or still sending; and what tells that there are none.
+    pub sockets: Mutex<Slab<Arc<Cell>>>,
+    emptied: Condvar,
+    is_shut_down: AtomicBool,
+}
+
+/// A socket, as its program and the helper share it.
+pub(crate) struct Cell {
+    pub engine: Baton<Engine>,
+    /// The program holds the engine and is asleep in it. It will see to the watchdog on waking.
+    pub asleep: AtomicBool,
+    mailbox: Arc<Mailbox>,
+    slot: usize,
+}
+
+impl Context {
+    /// A context with no sockets.
+    pub fn new() -> Result<Self> {
+        let asked = std::env::var_os("FARLANE_LANE").filter(|lane| !lane.is_empty());
+        let lane = asked.map(|lane| lane.to_string_lossy().parse()).transpose();
+        let shared = Arc::new(Shared {
+            lane: lane.map_err(|error| Error::invalid(format!("FARLANE_LANE: {error}")))?,
+            names: Names::default(),
+            helper: Helper::new()?,
+            generation: Generation::current(),
+            sockets: Mutex::default(),
+            emptied: Condvar::new(),
+            is_shut_down: AtomicBool::new(false),
+        });
+        let helped = shared.clone();
+        let thread = parts::spawn_quiet("farlane-mq", move || helped.helper.run(&helped));
+        let thread = thread.map_err(|_| Error::system("start a thread", Errno::AGAIN))?;
+        Ok(Self(Arc::new(Owner { shared, thread: Some(thread) })))
+    }
+
+    /// Makes every call on its sockets say [`Error::Terminated`], those that are waiting included.
+    /// What they have accepted is still sent.
+    pub fn shutdown(&self) {
+        let shared = &self.0.shared;
+        if shared.generation.is_current() {
+            let sockets = lock(&shared.sockets);
+            shared.is_shut_down.store(true, Ordering::Relaxed);
+            sockets.iter().for_each(|(_, cell)| cell.mailbox.post(Letter::Terminate));
+        }
+    }
+
+    /// Shuts it down, and waits until its sockets have been dropped and have finished sending.
+    pub fn terminate(self) {
+        self.shutdown();
+        self.0.shared.wait_until_empty();
+    }
+
+    pub(crate) fn shared(&self) -> &Shared {
+        &self.0.shared
+    }
+
+    pub(crate) fn add(&self, kind: Kind) -> Result<Arc<Cell>> {
+        let shared = &self.0.shared;
+        if !shared.generation.is_current() {
+            return Err(Error::Forked);
+        }
+        let mut sockets = lock(&shared.sockets);
+        if shared.is_shut_down.load(Ordering::Relaxed) {
+            return Err(Error::Terminated);
+        }
+        let slot = sockets.vacant_key();
+        let engine = Engine::new(kind, shared.clone(), slot)?;
+        let mailbox = engine.mailbox.clone();
+        let cell = Arc::new(Cell {
+            engine: Baton::new(engine),
+            asleep: AtomicBool::new(false),
+            mailbox,
+            slot,
+        });
+        sockets.insert(cell.clone());
+        Ok(cell)
+    }
+}
+
+impl Shared {
+    /// Forgets a socket that has closed.
+    pub fn remove(&self, cell: &Arc<Cell>) {
+        let (mut sockets, slot) = (lock(&self.sockets), cell.slot);
+        if sockets.get(slot).is_some_and(|other| Arc::ptr_eq(other, cell)) {
+            self.helper.schedule(slot, None);
+            sockets.remove(slot);
+            self.emptied.notify_all();
+        }
+    }
+
+    fn wait_until_empty(&self) {
+        if self.generation.is_current() {
+            let empty = self.emptied.wait_while(lock(&self.sockets), |sockets| !sockets.is_empty());
+            drop(empty.unwrap_or_else(PoisonError::into_inner));
+        }
+    }
+}
+
+impl Drop for Owner {
+    fn drop(&mut self) {
+        let thread = self.thread.take().expect("it is dropped once");
+        // A forked child has no such thread. The thread itself cannot wait for its own work, and a
+        // panic should not wait for a peer that may never come.
+        let is_helper = || thread.thread().id() == std::thread::current().id();
+        if !self.shared.generation.is_current() {
+            return std::mem::forget(thread);
+        }
+        self.shared.helper.stop();
+        if !is_helper() && !std::thread::panicking() {
+            let _ = thread.join();
+        }
+    }
+}
+
+impl fmt::Debug for Context {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.debug_struct("Context").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,163 @@
+//! The fabric's shm lane as a carrier, with the loans that go each way on it.
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+
+use farlane_fabric::parts::Ring;
+
+use crate::limits::{HELD_LOANS, LOAN_FROM, PEER_LOANS};
+use crate::pipe::Outbox;
+use crate::queue::Piece;
+use crate::wire::frame::Whereabouts;
+use crate::{Failure, Message, Origin};
+
+/// Of a longer record only this much is read at first. It is mostly one large part, whose body can
+/// then go straight to its own buffer.
+const GLIMPSE: usize = 256;
+
+pub(crate) struct Shm {
+    pub ring: Ring,
+    /// The last read ended inside a record.
+    is_mid_record: bool,
+    /// This end's buffers that the peer has or will have, by slot.
+    seats: Vec<Option<Seat>>,
+    /// What is to be said of the large body at the front of the outbox, and whether it has been.
+    announcement: Option<(Whereabouts, bool)>,
+    /// Shared with each loan from the peer.
+    tally: Arc<()>,
+    /// The peer's slots that are mapped writably here, one bit each.
+    writable: u64,
+}
+
+struct Seat {
+    start: usize,
+    size: usize,
+    /// Kept until the peer has been sent it.
+    file: Option<Arc<OwnedFd>>,
+    is_exclusive: bool,
+    /// A part has been built in it for this peer, and not lent yet.
+    is_reserved: bool,
+}
+
+impl Shm {
+    pub fn new(ring: Ring) -> Self {
+        let (seats, tally) = (Vec::new(), Arc::default());
+        Self { ring, is_mid_record: false, seats, announcement: None, tally, writable: 0 }
+    }
+
+    /// A record of one byte says where a large body is. It is read alone, so that the socket can
+    /// weigh each loan against its limit.
+    #[inline(always)]
+    pub(super) fn read(&mut self, target: &mut Vec<u8>, most: usize) -> Result<(), Failure> {
+        let (start, end) = (target.len(), target.len().saturating_add(most).min(target.capacity()));
+        loop {
+            let is_first = target.len() == start;
+            let available = match self.ring.available() {
+                Err(error) if is_first => return Err(error.into()),
+                Ok(1) if !is_first => return Ok(()),
+                Ok(available @ 1..) => available,
+                _ => return Ok(()),
+            };
+            // A target that has bytes already is such a body.
+            let wanted =
+                if self.is_mid_record || start > 0 { available } else { available.min(GLIMPSE) };
+            let count = wanted.min(end - target.len());
+            self.ring.read(target, count);
+            self.is_mid_record = count < available;
+            if self.is_mid_record || available == 1 || target.len() == end {
+                return Ok(());
+            }
+        }
+    }
+
+    /// True if the ring took anything.
+    pub(super) fn flush(&mut self, outbox: &mut Outbox) -> bool {
+        let mut wrote = false;
+        while let Some(count) = { outbox.unwritten().next().and_then(|piece| self.write(piece)) } {
+            outbox.advance(count);
+            wrote = true;
+        }
+        self.ring.commit();
+        wrote
+    }
+
+    /// How much of a piece is dealt with, unless there is no room.
+    fn write(&mut self, Piece { bytes, is_body }: Piece) -> Option<usize> {
+        if is_body && bytes.len() >= LOAN_FROM {
+            let (place, is_said) =
+                self.announcement.take().unwrap_or_else(|| (self.lend(bytes), false));
+            let is_said = is_said || self.ring.write(&[place.to_byte()]) == 1;
+            if is_said && place != Whereabouts::Here {
+                return Some(bytes.len());
+            }
+            self.announcement = Some((place, is_said));
+            is_said.then_some(())?;
+        }
+        let count = Some(self.ring.write(bytes)).filter(|&count| count > 0)?;
+        self.announcement = None;
+        Some(count)
+    }
+
+    fn lend(&mut self, body: &[u8]) -> Whereabouts {
+        let is_it = |seat: &&mut Seat| seat.is_reserved && seat.start == body.as_ptr().addr();
+        let mut seats = (0..).zip(&mut self.seats);
+        match seats.find_map(|(slot, seat)| Some((slot, seat.as_mut().filter(is_it)?))) {
+            Some((slot, seat)) if self.ring.lend(slot, seat.file.as_ref().map(|it| it.as_fd())) => {
+                seat.is_reserved = false;
+                Whereabouts::Lent {
+                    slot,
+                    fresh: seat.file.take().is_some(),
+                    writable: seat.is_exclusive,
+                }
+            }
+            _ => Whereabouts::Here,
+        }
+    }
+
+    pub fn has_seat(&self) -> bool {
+        let taken = || self.seats.iter().flatten();
+        taken().count() < PEER_LOANS.0
+            && taken().map(|seat| seat.size).sum::<usize>() < PEER_LOANS.1
+    }
+
+    /// Gives a new buffer a slot, and reserves it.
+    pub fn seat(&mut self, memory: &[u8], file: Arc<OwnedFd>, is_exclusive: bool) -> u8 {
+        let slot = self.seats.iter().position(Option::is_none).unwrap_or(self.seats.len());
+        self.seats.resize_with(self.seats.len().max(slot + 1), || None);
+        let (start, size, file) = (memory.as_ptr().addr(), memory.len(), Some(file));
+        self.seats[slot] = Some(Seat { start, size, file, is_exclusive, is_reserved: true });
+        slot as u8
+    }
+
+    pub fn reserve(&mut self, slot: u8) {
+        self.seats[usize::from(slot)].as_mut().expect("it is seated").is_reserved = true;
+    }
+
+    pub fn unseat(&mut self, slot: u8) {
+        self.seats[usize::from(slot)] = None;
+    }
+
+    /// Whether the peer has a loan that it has not given back.
+    pub fn has_loans_out(&self) -> bool {
+        (0..self.seats.len()).any(|slot| self.ring.is_lent(slot as u8))
+    }
+
+    /// A part that the peer has lent. Past the budget it is a copy, so the peer never runs short.
+    pub fn borrow(
+        &mut self,
+        (slot, fresh, writable): (u8, bool, bool),
+        len: usize,
+        origin: Option<&Arc<Origin>>,
+    ) -> Result<Message, Failure> {
+        let bytes = self.ring.borrow(slot, fresh, len, writable)?;
+        if fresh {
+            self.writable = self.writable & !(1 << slot) | u64::from(writable) << slot;
+        }
+        Ok(match Arc::strong_count(&self.tally) {
+            ..=HELD_LOANS => {
+                Message::borrowed(bytes, &self.tally, self.writable >> slot & 1 == 1, origin)
+            }
+            _ => Message::copy_of(&bytes, origin),
+        })
+    }
+}

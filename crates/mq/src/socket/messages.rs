@@ -1,0 +1,145 @@
+//! Sending and receiving.
+
+use std::time::Duration;
+
+use super::{Core, Socket};
+use crate::engine::Engine;
+use crate::kind::{Receives, Sends, Works};
+use crate::message::Part;
+use crate::pattern::{Occasion, Pattern};
+use crate::{Error, Message, Result};
+
+bitflags::bitflags! {
+    /// How one part is sent or received.
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+    pub struct Flags: u8 {
+        /// Say [`Error::NotReady`] instead of waiting.
+        const DONT_WAIT = 1;
+        /// Another part of the same message follows.
+        const MORE = 2;
+    }
+}
+
+impl Flags {
+    #[inline(always)]
+    fn timeout(self, configured: Option<Duration>) -> Option<Duration> {
+        if self.contains(Self::DONT_WAIT) { Some(Duration::ZERO) } else { configured }
+    }
+}
+
+impl<R: Sends> Socket<R> {
+    /// Sends a copy of `bytes` as a message, or as the last part of one.
+    ///
+    /// It returns when the message is queued. That waits for room only where the pattern does not
+    /// drop, and only at a message's first part.
+    #[inline]
+    pub fn send(&mut self, bytes: impl AsRef<[u8]>) -> Result<()> {
+        self.send_with(bytes, Flags::empty())
+    }
+
+    /// As [`send`](Self::send), with flags.
+    #[inline]
+    pub fn send_with(&mut self, bytes: impl AsRef<[u8]>, flags: Flags) -> Result<()> {
+        self.core.send(bytes.as_ref().into(), flags)
+    }
+
+    /// As [`send_with`](Self::send_with), but a large part is shared instead of copied where it can be.
+    #[inline]
+    pub fn send_message(&mut self, part: &Message, flags: Flags) -> Result<()> {
+        self.core.send(part.into(), flags)
+    }
+
+    /// Sends these as the parts of one message.
+    pub fn send_parts(&mut self, parts: impl IntoIterator<Item: AsRef<[u8]>>) -> Result<()> {
+        let mut parts = parts.into_iter().peekable();
+        while let Some(part) = parts.next() {
+            self.send_with(
+                part,
+                if parts.peek().is_some() { Flags::MORE } else { Flags::empty() },
+            )?;
+        }
+        Ok(())
+    }
+}
+
+impl<R: Receives> Socket<R> {
+    /// Waits for the next part. If it has [more](Message::more), those have come too.
+    #[inline]
+    pub fn recv(&mut self) -> Result<Message> {
+        let mut part = Message::new();
+        self.recv_into(&mut part, Flags::empty()).map(|()| part)
+    }
+
+    /// As [`recv`](Self::recv), with flags, and in the buffer of `part` where that suits.
+    #[inline]
+    pub fn recv_into(&mut self, part: &mut Message, flags: Flags) -> Result<()> {
+        self.core.recv(part, flags)
+    }
+
+    /// Waits for all the parts of the next message.
+    pub fn recv_parts(&mut self) -> Result<Vec<Message>> {
+        let mut parts = vec![self.recv()?];
+        while parts.last().is_some_and(Message::more) {
+            parts.push(self.recv()?);
+        }
+        Ok(parts)
+    }
+}
+
+impl<R: Works> Socket<R> {
+    /// Takes back its credit, so that it can leave with no job lost.
+    ///
+    /// Its farlane peers deal it no more, and it takes on no new peer. Go on receiving, and replying,
+    /// until [`Error::Withdrawn`]. A libzmq peer cannot be asked, and loses what it sends after that.
+    pub fn withdraw(&mut self) -> Result<()> {
+        self.core.change(Engine::withdraw)
+    }
+}
+
+impl Core {
+    pub(crate) fn send(&mut self, part: Part, flags: Flags) -> Result<()> {
+        let more = flags.contains(Flags::MORE);
+        self.sending(flags, |pattern, occasion| pattern.send(part, more, occasion))
+    }
+
+    #[inline(always)]
+    pub(super) fn sending<T>(
+        &mut self,
+        flags: Flags,
+        mut attempt: impl FnMut(&mut Pattern, Occasion) -> Result<T>,
+    ) -> Result<T> {
+        self.call(
+            |options| flags.timeout(options.send_timeout),
+            #[inline(always)]
+            |engine, has_waited| {
+                let Engine { pattern, pipes, options, .. } = engine;
+                match attempt(pattern, Occasion { pipes, options, has_looked: has_waited }) {
+                    Err(Error::NotReady) if !has_waited => look_again(engine, &mut attempt),
+                    result => result,
+                }
+            },
+        )
+    }
+
+    pub(crate) fn recv(&mut self, part: &mut Message, flags: Flags) -> Result<()> {
+        self.call(
+            |options| flags.timeout(options.receive_timeout),
+            #[inline(always)]
+            |engine, _| match engine.pattern.receive(part, &mut engine.pipes, &engine.options)? {
+                true => Ok(()),
+                false if engine.is_withdrawn() => Err(Error::Withdrawn),
+                false => Err(Error::NotReady),
+            },
+        )
+    }
+}
+
+#[inline(never)]
+fn look_again<T>(
+    engine: &mut Engine,
+    attempt: &mut impl FnMut(&mut Pattern, Occasion) -> Result<T>,
+) -> Result<T> {
+    engine.catch_up();
+    let Engine { pattern, pipes, options, .. } = engine;
+    attempt(pattern, Occasion { pipes, options, has_looked: true })
+}
