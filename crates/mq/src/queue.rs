@@ -62,6 +62,18 @@ impl Queue {
         }
     }
 
+    /// Adds a message of one part, whose length is `len`.
+    #[inline(always)]
+    pub fn push_short(&mut self, len: u8, bytes: &[u8]) {
+        self.bytes.reserve(2 + bytes.len());
+        let (header, body) = self.bytes.spare_capacity_mut()[..2 + bytes.len()].split_at_mut(2);
+        header.write_copy_of_slice(&[0, len]);
+        body.write_copy_of_slice(bytes);
+        // SAFETY: that much of the spare capacity has just been filled.
+        unsafe { self.bytes.set_len(self.bytes.len() + 2 + bytes.len()) };
+        self.messages += 1;
+    }
+
     pub fn attach(&mut self, flags: u8, body: Message) {
         Header { flags, len: body.len() }.put(&mut self.bytes);
         self.attached_bytes += body.len();
@@ -157,6 +169,19 @@ impl Queue {
         }
         message.more = header.has_more();
         self.pass(header, end);
+    }
+
+    /// Pops a message of one short part into the buffer that `message` has, unless it is the last.
+    /// No short part is ever attached.
+    #[inline(always)]
+    pub fn pop_short(&mut self, message: &mut Message, origin: Option<&Arc<Origin>>) -> bool {
+        let [0, len, ref rest @ ..] = self.bytes[self.head..] else { return false };
+        let len = usize::from(len);
+        if len >= rest.len() || !message.overwrite(&rest[..len], origin) {
+            return false;
+        }
+        (self.head, self.messages) = (self.head + 2 + len, self.messages - 1);
+        true
     }
 
     /// Pops to the end of a message or a command.

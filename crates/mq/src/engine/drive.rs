@@ -18,14 +18,18 @@ const ALLOWANCE: usize = 256;
 const CHECK_BUSY: Duration = Duration::from_micros(100);
 const CHECK_IDLE: Duration = Duration::from_micros(5);
 
-/// Looks at memory that take about a microsecond when there is nothing to do.
-const HOT_LOOKS: usize = 128;
+/// Looks at memory that take about two microseconds when there is nothing to do.
+const HOT_LOOKS: usize = 256;
 
 /// This many messages with nothing sent between them are a stream.
 const STREAM: u64 = 16;
 
 /// How long a reader that has caught up with a stream of millions a second leaves it alone.
 const HEAD_START: Duration = Duration::from_micros(4);
+
+/// A head start has paid if so many messages came in it. If not, so many waits do without.
+const WORTHWHILE: u64 = 3;
+const REST: u32 = 256;
 
 /// What tells a fast stream from a conversation.
 #[derive(Default)]
@@ -35,6 +39,10 @@ pub(super) struct Rhythm {
     received: u64,
     /// The last wait was over almost at once.
     was_brief: bool,
+    /// The count of messages received when a head start was last given, if the last wait gave one.
+    gave_at: Option<u64>,
+    /// How many more waits give none, because the last did not pay.
+    rests: u32,
 }
 
 /// The end of a call's patience. The clock is read only if the call has to wait.
@@ -82,6 +90,12 @@ impl Engine {
             self.read_letters();
         }
         if self.phase == Phase::Terminated { Err(Error::Terminated) } else { Ok(()) }
+    }
+
+    /// Whether there is nothing for that to do.
+    #[inline(always)]
+    pub fn is_calm(&self) -> bool {
+        !self.mailbox.has_letters() && !matches!(self.phase, Phase::Terminated)
     }
 
     /// Ends one. Now and then it does what a wait would have done, so a program that never waits
@@ -152,11 +166,13 @@ impl Engine {
     }
 
     /// As `look_afresh`, for a send that has found no room. The peer's credit may be on a parked pipe.
-    pub fn catch_up(&mut self) {
+    /// The send is always worth trying again, since it may now drop or put off its message.
+    pub fn catch_up(&mut self) -> bool {
         if self.pipes.active.len() < self.pipes.len() && self.checked_at.elapsed() >= CHECK_IDLE {
             self.check(Some(Duration::ZERO));
         }
         self.look_afresh();
+        true
     }
 
     /// Notes that a call that was not ready may be now.
@@ -191,7 +207,7 @@ impl Engine {
             self.give_head_start();
             for look in 0..HOT_LOOKS.checked_div(self.pipes.active.len()).unwrap_or(0) {
                 if self.look() && self.has_news {
-                    self.rhythm.was_brief = look < HOT_LOOKS / 8;
+                    self.rhythm.was_brief = look < HOT_LOOKS / 16;
                     return Ok(());
                 }
             }
@@ -206,12 +222,18 @@ impl Engine {
     #[inline]
     fn give_head_start(&mut self) {
         let (counts, rhythm) = (&self.pipes.counts, &mut self.rhythm);
+        if rhythm.gave_at.take().is_some_and(|before| counts.received - before < WORTHWHILE) {
+            rhythm.rests = REST;
+        }
+        rhythm.rests = rhythm.rests.saturating_sub(1);
         if counts.sent != rhythm.sent {
             (rhythm.sent, rhythm.received) = (counts.sent, counts.received);
         } else if counts.received - rhythm.received > STREAM
             && rhythm.was_brief
+            && rhythm.rests == 0
             && self.pipes.has_caught_up
         {
+            rhythm.gave_at = Some(counts.received);
             let start = Instant::now();
             while start.elapsed() < HEAD_START {
                 std::hint::spin_loop();

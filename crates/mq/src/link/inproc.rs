@@ -80,10 +80,21 @@ impl End {
     /// False if the peer has gone.
     #[inline(always)]
     pub fn send(&mut self, draft: &Queue, last: Part) -> bool {
-        self.change(|state| {
-            state.queue.append(draft);
-            state.queue.push(0, last);
-        })
+        self.change(
+            #[inline(always)]
+            move |state| {
+                state.queue.append(draft);
+                state.queue.push(0, last);
+            },
+        )
+    }
+
+    #[inline(always)]
+    pub fn send_short(&mut self, len: u8, bytes: &[u8]) -> bool {
+        self.change(
+            #[inline(always)]
+            move |state| state.queue.push_short(len, bytes),
+        )
     }
 
     pub fn note(&mut self, note: Note) {

@@ -7,8 +7,8 @@ use farlane_fabric::parts::Ring;
 
 use crate::limits::{HELD_LOANS, LOAN_FROM, PEER_LOANS};
 use crate::pipe::Outbox;
-use crate::queue::Piece;
-use crate::wire::frame::Whereabouts;
+use crate::queue::{Piece, Queue};
+use crate::wire::frame::{Header, Whereabouts};
 use crate::{Failure, Message, Origin};
 
 /// Of a longer record only this much is read at first. It is mostly one large part, whose body can
@@ -45,8 +45,8 @@ impl Shm {
         Self { ring, is_mid_record: false, seats, announcement: None, tally, writable: 0 }
     }
 
-    /// A record of one byte says where a large body is. It is read alone, so that the socket can
-    /// weigh each loan against its limit.
+    /// It stops after a record that may end with a loan, so that the socket can weigh each against its
+    /// limit.
     #[inline(always)]
     pub(super) fn read(&mut self, target: &mut Vec<u8>, most: usize) -> Result<(), Failure> {
         let (start, end) = (target.len(), target.len().saturating_add(most).min(target.capacity()));
@@ -54,7 +54,6 @@ impl Shm {
             let is_first = target.len() == start;
             let available = match self.ring.available() {
                 Err(error) if is_first => return Err(error.into()),
-                Ok(1) if !is_first => return Ok(()),
                 Ok(available @ 1..) => available,
                 _ => return Ok(()),
             };
@@ -64,10 +63,36 @@ impl Shm {
             let count = wanted.min(end - target.len());
             self.ring.read(target, count);
             self.is_mid_record = count < available;
-            if self.is_mid_record || available == 1 || target.len() == end {
+            let may_lend = available == 1
+                || matches!(target[start..].last_chunk(), Some([2 | 3, 0, 0, 0, 0, _, _, _, _, _]));
+            if self.is_mid_record || may_lend || target.len() == end {
                 return Ok(());
             }
         }
+    }
+
+    /// Writes a whole message at once, if it can: the parts in `draft`, and then `last`.
+    pub fn write_message(&mut self, draft: &mut Queue, last: &[u8]) -> bool {
+        let is_written = draft.with_header(Header { flags: 0, len: last.len() }, |head| {
+            if last.len() < LOAN_FROM {
+                return self.ring.write_whole(head, last);
+            }
+            // A loan that is made and not told of would be made again by `flush`, and fail.
+            let place = self.ring.has_room(head.len() + 1).then(|| self.lend(last));
+            place.is_some_and(|it| {
+                it != Whereabouts::Here && self.ring.write_whole(head, &[it.to_byte()])
+            })
+        });
+        self.ring.commit();
+        is_written
+    }
+
+    /// Likewise, for one short part.
+    #[inline(always)]
+    pub fn write_short(&mut self, len: u8, bytes: &[u8]) -> bool {
+        let is_written = self.ring.write_whole(&[0, len], bytes);
+        self.ring.commit();
+        is_written
     }
 
     /// True if the ring took anything.

@@ -172,6 +172,24 @@ impl Message {
         });
     }
 
+    /// As [`assign`](Self::assign) for a last part, if only the bytes need change. False if nothing
+    /// was done.
+    #[inline(always)]
+    pub(crate) fn overwrite(&mut self, bytes: &[u8], origin: Option<&Arc<Origin>>) -> bool {
+        let Some(Store { origin: own, home: Home::Heap(buffer) }) = self.unshared() else {
+            return false;
+        };
+        if own.as_ref().map(Arc::as_ptr) != origin.map(Arc::as_ptr)
+            || !spares::suits(buffer.capacity(), bytes.len())
+        {
+            return false;
+        }
+        buffer.clear();
+        buffer.extend_from_slice(bytes);
+        (self.start, self.len, self.more) = (buffer.as_mut_ptr(), bytes.len(), false);
+        true
+    }
+
     /// Changes one that came from [`with_room`](Self::with_room), and has no clone.
     #[inline(always)]
     pub(crate) fn edit<T>(&mut self, change: impl FnOnce(&mut Vec<u8>) -> T) -> T {

@@ -59,6 +59,16 @@ impl Balance {
         }
     }
 
+    #[inline(always)]
+    pub fn deal_short(&mut self, bytes: &[u8], pipes: &mut Pipes) -> bool {
+        let Some(&id) = self.rota.front() else { return false };
+        let is_sent = pipes.send_short(id, bytes);
+        if is_sent && self.rota.len() > 1 {
+            self.rota.rotate_left(1);
+        }
+        is_sent
+    }
+
     /// Notes who was dealt a message.
     #[inline(always)]
     pub fn dealt(&mut self, id: PipeId) {

@@ -12,6 +12,14 @@ const OWES_REPLY: Error =
     Error::OutOfTurn("a REP socket must send the reply before it receives again");
 
 impl Pattern {
+    /// Takes a short message, if that is simple. False if nothing was done.
+    #[inline(always)]
+    pub fn receive_short(&mut self, part: &mut Message, pipes: &mut Pipes) -> bool {
+        matches!(self.kind, Kind::Pull | Kind::Dealer | Kind::Pair)
+            && self.reading.is_none()
+            && pipes.take_short(part)
+    }
+
     /// Puts the next part in `part`. False if there is none yet.
     #[inline(always)]
     pub fn receive(

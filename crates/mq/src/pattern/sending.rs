@@ -25,6 +25,14 @@ pub(crate) struct Occasion<'a> {
 }
 
 impl Pattern {
+    /// Deals a short message, if that is simple. False if nothing was done.
+    #[inline(always)]
+    pub fn send_short(&mut self, bytes: &[u8], pipes: &mut Pipes) -> bool {
+        matches!(self.kind, Kind::Push | Kind::Dealer)
+            && self.target == Target::Unset
+            && self.balance.deal_short(bytes, pipes)
+    }
+
     #[inline(always)]
     pub fn send(&mut self, part: Part, more: bool, mut occasion: Occasion) -> Result<()> {
         if more || self.parts > 0 || part.bytes.len() > MAX_MESSAGE {

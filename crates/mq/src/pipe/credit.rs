@@ -55,6 +55,12 @@ impl Receiving {
         self.due == 0
     }
 
+    /// Whether the next message that is taken makes it so.
+    #[inline(always)]
+    pub fn is_due_next(&self) -> bool {
+        self.due == 1
+    }
+
     /// The peer's new limit, when so many messages have come and so many of them still wait.
     pub fn grant(&mut self, arrived: u64, waiting: usize) -> u64 {
         if self.grows && (waiting as u64) < self.window / 2 && self.window < MAX_WINDOW {

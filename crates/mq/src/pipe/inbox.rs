@@ -104,6 +104,14 @@ impl Inbox {
         std::mem::take(&mut self.parts) > 0
     }
 
+    /// Pops a short message that has others of the same origin behind it. False if there is none.
+    #[inline(always)]
+    pub fn take_short(&mut self, part: &mut Message) -> bool {
+        let is_taken = self.later.is_empty() && self.queue.pop_short(part, self.origin.as_ref());
+        self.taken += u64::from(is_taken);
+        is_taken
+    }
+
     /// Notes that the last part of a message has been popped.
     #[inline(always)]
     pub fn note_taken(&mut self) {

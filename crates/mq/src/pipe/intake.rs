@@ -28,6 +28,13 @@ pub(super) struct Intake {
     favoured: Option<PipeId>,
 }
 
+impl Intake {
+    #[inline(always)]
+    pub fn has_waiters(&self) -> bool {
+        !self.waiting.is_empty()
+    }
+}
+
 impl Pipes {
     /// How many bytes may be read for a pipe now. If none, it has stalled.
     #[inline(always)]
@@ -72,7 +79,7 @@ impl Pipes {
     }
 
     pub fn others_wait(&self) -> bool {
-        !self.intake.waiting.is_empty()
+        self.intake.has_waiters()
     }
 
     #[inline(always)]
@@ -160,11 +167,15 @@ impl Pipes {
     pub fn finish(&mut self, id: PipeId) {
         let pipe = &mut self.slab[id.index as usize];
         pipe.inbox.note_taken();
-        let is_last = pipe.is_spent && pipe.inbox.queue.is_empty();
+        let is_empty = pipe.inbox.queue.is_empty();
+        let is_last = is_empty && pipe.is_spent;
         if pipe.receiving.took() {
             self.replenish(id);
         }
-        self.recount(id);
+        // The count may stay too high while nobody is waiting for it to fall.
+        if is_empty || !self.intake.waiting.is_empty() {
+            self.recount(id);
+        }
         if is_last {
             self.slab.remove(id.index as usize);
         }

@@ -7,6 +7,7 @@
 //! descriptor speaks, so ten thousand idle peers do not slow a busy one.
 
 pub(crate) mod credit;
+mod express;
 mod inbox;
 mod intake;
 mod loans;
@@ -96,6 +97,8 @@ pub(crate) struct Marks {
     pub send_bytes: usize,
     /// The bytes that may be queued whatever their number.
     pub slack: usize,
+    /// The bytes that may be gathered into a burst with no look at any other mark.
+    pub gathered: usize,
     pub receive: usize,
     pub receive_bytes: usize,
     pub conflate: bool,
@@ -106,10 +109,16 @@ impl Marks {
         let conflate = options.conflate
             && matches!(kind, Kind::Pub | Kind::Sub | Kind::Push | Kind::Pull | Kind::Dealer);
         let slack = options.network.send_buffer.unwrap_or(SLACK);
+        let slack = if options.send_mark >= MARK { slack } else { 0 };
         Self {
             send: if options.send_mark == 0 || conflate { usize::MAX } else { options.send_mark },
             send_bytes: if conflate { usize::MAX } else { options.send_bytes },
-            slack: if options.send_mark >= MARK { slack } else { 0 },
+            slack,
+            gathered: if conflate {
+                0
+            } else {
+                slack.min(options.send_bytes).min(writing::BURST - 512)
+            },
             receive: if conflate { 0 } else { options.receive_mark },
             receive_bytes: options.receive_bytes,
             conflate,

@@ -8,13 +8,12 @@ use crate::link::{Link, Note};
 use crate::message::Part;
 use crate::queue::Queue;
 use crate::wire::command::Command;
-use crate::wire::frame::Header;
 
 /// A send this long after the last write is not part of a burst.
 const PAUSE: Duration = Duration::from_micros(50);
 
 /// A burst is written when it has come to this.
-const BURST: usize = 128 << 10;
+pub(super) const BURST: usize = 128 << 10;
 
 /// What a system call counts as, in small sends. A kibibyte counts as one.
 const SYSTEM_CALL: usize = 16;
@@ -82,18 +81,10 @@ impl Pipes {
         self.counts.sent += 1;
         self.pace.work += 1 + (last.bytes.len() >> 10);
         let is_written = match &mut pipe.link {
-            Link::Stream(connection) if pipe.outbox.is_empty() => {
-                connection.ring().is_some_and(|shm| {
-                    let (ring, header) =
-                        (&mut shm.ring, Header { flags: 0, len: last.bytes.len() });
-                    let is_written = match u8::try_from(header.len) {
-                        Ok(len) if draft.is_empty() => ring.write_whole(&[0, len], last.bytes),
-                        _ => draft.with_header(header, |head| ring.write_whole(head, last.bytes)),
-                    };
-                    ring.commit();
-                    is_written
-                })
-            }
+            Link::Stream(connection) if pipe.outbox.is_empty() => match connection.ring() {
+                Some(shm) => shm.write_message(draft, last.bytes),
+                None => false,
+            },
             Link::Inproc(end) => {
                 self.counts.abandoned += u64::from(!end.send(draft, last));
                 true
@@ -106,7 +97,7 @@ impl Pipes {
         self.touch(id);
     }
 
-    #[inline]
+    #[inline(always)]
     fn queue(&mut self, id: PipeId, draft: &Queue, last: Part) {
         let pipe = &mut self.slab[id.index as usize];
         if self.marks.conflate && pipe.outbox.queue.messages > 0 {

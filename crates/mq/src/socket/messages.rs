@@ -67,12 +67,15 @@ impl<R: Receives> Socket<R> {
     #[inline]
     pub fn recv(&mut self) -> Result<Message> {
         let mut part = Message::new();
-        self.recv_into(&mut part, Flags::empty()).map(|()| part)
+        self.core.recv(&mut part, Flags::empty()).map(|()| part)
     }
 
     /// As [`recv`](Self::recv), with flags, and in the buffer of `part` where that suits.
     #[inline]
     pub fn recv_into(&mut self, part: &mut Message, flags: Flags) -> Result<()> {
+        if self.core.is_streaming && self.core.recv_short(part) {
+            return Ok(());
+        }
         self.core.recv(part, flags)
     }
 
@@ -97,9 +100,53 @@ impl<R: Works> Socket<R> {
 }
 
 impl Core {
-    pub(crate) fn send(&mut self, part: Part, flags: Flags) -> Result<()> {
+    #[inline(always)]
+    fn send(&mut self, Part { bytes, owner }: Part, flags: Flags) -> Result<()> {
+        let is_short = bytes.len() <= u8::MAX.into() && !flags.contains(Flags::MORE);
+        if is_short && self.is_streaming && self.send_short(bytes) {
+            return Ok(());
+        }
+        self.send_part(bytes, owner, flags)
+    }
+
+    fn send_short(&mut self, bytes: &[u8]) -> bool {
+        self.express(
+            #[inline(always)]
+            |engine| engine.pattern.send_short(bytes, &mut engine.pipes),
+        )
+    }
+
+    fn recv_short(&mut self, part: &mut Message) -> bool {
+        self.express(
+            #[inline(always)]
+            |engine| engine.pattern.receive_short(part, &mut engine.pipes),
+        )
+    }
+
+    /// Makes a call that cannot fail, and may do nothing.
+    #[inline(always)]
+    fn express(&mut self, call: impl FnOnce(&mut Engine) -> bool) -> bool {
+        let Some(mut engine) =
+            self.generation.is_current().then(|| self.cell.engine.take()).flatten()
+        else {
+            return false;
+        };
+        let is_done = engine.is_calm() && call(&mut engine);
+        if is_done {
+            engine.leave();
+        }
+        is_done
+    }
+
+    /// A part's fields come in registers. Copying them out of memory just after they were stored
+    /// there stalls the processor, as copying a `Result` does.
+    fn send_part(&mut self, bytes: &[u8], owner: Option<&Message>, flags: Flags) -> Result<()> {
         let more = flags.contains(Flags::MORE);
-        self.sending(flags, |pattern, occasion| pattern.send(part, more, occasion))
+        self.sending(
+            flags,
+            #[inline(always)]
+            move |pattern, occasion| pattern.send(Part { bytes, owner }, more, occasion),
+        )
     }
 
     #[inline(always)]
@@ -109,37 +156,29 @@ impl Core {
         mut attempt: impl FnMut(&mut Pattern, Occasion) -> Result<T>,
     ) -> Result<T> {
         self.call(
-            |options| flags.timeout(options.send_timeout),
+            move |options| flags.timeout(options.send_timeout),
+            Engine::catch_up,
             #[inline(always)]
-            |engine, has_waited| {
-                let Engine { pattern, pipes, options, .. } = engine;
-                match attempt(pattern, Occasion { pipes, options, has_looked: has_waited }) {
-                    Err(Error::NotReady) if !has_waited => look_again(engine, &mut attempt),
-                    result => result,
-                }
+            move |Engine { pattern, pipes, options, .. }, has_looked| {
+                attempt(pattern, Occasion { pipes, options, has_looked })
             },
         )
     }
 
-    pub(crate) fn recv(&mut self, part: &mut Message, flags: Flags) -> Result<()> {
+    fn recv(&mut self, part: &mut Message, flags: Flags) -> Result<()> {
         self.call(
-            |options| flags.timeout(options.receive_timeout),
+            move |options| flags.timeout(options.receive_timeout),
+            |_| false,
             #[inline(always)]
-            |engine, _| match engine.pattern.receive(part, &mut engine.pipes, &engine.options)? {
+            move |engine, _| match engine.pattern.receive(
+                part,
+                &mut engine.pipes,
+                &engine.options,
+            )? {
                 true => Ok(()),
                 false if engine.is_withdrawn() => Err(Error::Withdrawn),
                 false => Err(Error::NotReady),
             },
         )
     }
-}
-
-#[inline(never)]
-fn look_again<T>(
-    engine: &mut Engine,
-    attempt: &mut impl FnMut(&mut Pattern, Occasion) -> Result<T>,
-) -> Result<T> {
-    engine.catch_up();
-    let Engine { pattern, pipes, options, .. } = engine;
-    attempt(pattern, Occasion { pipes, options, has_looked: true })
 }

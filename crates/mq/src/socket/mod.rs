@@ -37,6 +37,8 @@ pub struct Socket<R: Role = Any> {
 pub(crate) struct Core {
     cell: Arc<Cell>,
     generation: Generation,
+    /// Its kind has express paths.
+    is_streaming: bool,
     spinner: Spinner,
     context: Context,
 }
@@ -53,7 +55,14 @@ impl Socket<Any> {
     /// A socket whose kind is known only at run time.
     pub fn of_kind(context: &Context, kind: Kind) -> Result<Self> {
         let (cell, generation) = (context.add(kind)?, context.shared().generation);
-        let core = Core { cell, generation, spinner: Spinner::default(), context: context.clone() };
+        let is_streaming = matches!(kind, Kind::Push | Kind::Pull | Kind::Dealer | Kind::Pair);
+        let core = Core {
+            cell,
+            generation,
+            is_streaming,
+            spinner: Spinner::default(),
+            context: context.clone(),
+        };
         Ok(Self { core, role: PhantomData })
     }
 }
@@ -177,27 +186,28 @@ impl Core {
         result
     }
 
-    /// Tries a call until it no longer says `NotReady`, or its time is up. It is told whether the
-    /// pipes have been polled since it began.
+    /// Tries a call until it no longer says `NotReady`, or its time is up. Before it waits, it is tried
+    /// once more if `catch_up` says so. It is told whether the pipes have been polled since it began.
     #[inline(always)]
     fn call<T>(
         &mut self,
         timeout: impl FnOnce(&Options) -> Option<Duration>,
+        catch_up: impl FnOnce(&mut Engine) -> bool,
         mut attempt: impl FnMut(&mut Engine, bool) -> Result<T>,
     ) -> Result<T> {
         let mut engine = hold(&self.cell, self.generation)?;
         engine.enter()?;
-        let result = match attempt(&mut engine, false) {
-            Err(Error::NotReady) => {
-                let deadline = Deadline::After(timeout(&engine.options));
-                let waiting =
-                    Waiting { deadline, spinner: &mut self.spinner, asleep: &self.cell.asleep };
-                persist(&mut engine, waiting, &mut attempt)
+        let failure = match attempt(&mut engine, false) {
+            Ok(value) => {
+                engine.leave();
+                return Ok(value);
             }
-            result => result,
+            Err(failure) => failure,
         };
-        engine.leave();
-        result
+        let deadline = Deadline::After(timeout(&engine.options));
+        let waiting = Waiting { deadline, spinner: &mut self.spinner, asleep: &self.cell.asleep };
+        let goes_on = matches!(failure, Error::NotReady).then(|| catch_up(&mut engine));
+        persist(engine, goes_on.ok_or(failure), waiting, attempt)
     }
 }
 
@@ -208,24 +218,32 @@ fn hold(cell: &Cell, generation: Generation) -> Result<Held<'_, Engine>> {
 
 #[inline(never)]
 fn persist<T>(
-    engine: &mut Engine,
+    mut engine: Held<Engine>,
+    has_news: Result<bool>,
     mut waiting: Waiting,
-    attempt: &mut impl FnMut(&mut Engine, bool) -> Result<T>,
+    mut attempt: impl FnMut(&mut Engine, bool) -> Result<T>,
 ) -> Result<T> {
-    loop {
-        match engine.wait(&mut waiting) {
-            Ok(()) => {}
-            // Another event loop may do the waiting from here.
-            Err(Error::NotReady) if engine.outer.is_some() && engine.arm() => {
-                return attempt(engine, true);
+    let (mut has_news, mut is_last) = (has_news.inspect_err(|_| engine.leave())?, false);
+    let failure = loop {
+        if !std::mem::take(&mut has_news) {
+            match engine.wait(&mut waiting) {
+                Ok(()) => {}
+                // Another event loop may do the waiting from here.
+                Err(Error::NotReady) if engine.outer.is_some() && engine.arm() => is_last = true,
+                Err(failure) => break failure,
             }
-            Err(error) => return Err(error),
         }
-        match attempt(engine, true) {
-            Err(Error::NotReady) => {}
-            result => return result,
+        match attempt(&mut engine, true) {
+            Ok(value) => {
+                engine.leave();
+                return Ok(value);
+            }
+            Err(Error::NotReady) if !is_last => {}
+            Err(failure) => break failure,
         }
-    }
+    };
+    engine.leave();
+    Err(failure)
 }
 
 impl Drop for Core {

@@ -38,6 +38,7 @@ impl<R: Publishes> Socket<R> {
     ) -> Result<usize> {
         self.core.call(
             |_| timeout,
+            |_| false,
             |engine, _| match &engine.pattern.rule {
                 Rule::Publish(publisher) => {
                     Some(publisher.subscribed()).filter(|&it| it >= count).ok_or(Error::NotReady)

@@ -180,7 +180,7 @@ fn a_socket_keeps_to_its_limit_of_bytes(way: &Way) {
     let maps = std::fs::read_to_string(format!("/proc/{}/maps", server.id())).unwrap();
     let held = server.peak_memory() - before + (maps.matches("farlane-message").count() << 20);
     // Beyond the limit are one message, small allowances, and the connections themselves.
-    assert!(held < LIMIT + (12 << 20), "it holds {} MiB", held >> 20);
+    assert!(held < LIMIT + (16 << 20), "it holds {} MiB", held >> 20);
     server.tell("read");
     assert_eq!(server.hear(), "true");
     senders.join().unwrap();

@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering;
 
 use rustix::event::epoll::EventFlags;
 
+use super::ring::LINE;
 use super::{RECORD, Shm};
 use crate::lanes::Link;
 use crate::memory::Span;
@@ -29,11 +30,25 @@ impl Ring {
         self.0.sharing.control.ended.is_some()
     }
 
-    /// Writes all of both or nothing, so that the peer finds them together.
+    /// Whether so many bytes would be taken, wherever the ring wraps.
+    #[inline]
+    pub fn has_room(&mut self, len: usize) -> bool {
+        self.0.producer.has_room(&self.0.outgoing, len + (len / RECORD + 2) * LINE)
+    }
+
+    /// Writes all of both or nothing.
     #[inline(always)]
     pub fn write_whole(&mut self, head: &[u8], body: &[u8]) -> bool {
         // SAFETY: the body is borrowed for this call.
-        body.len() < RECORD && unsafe { self.0.write_frame(head, Span::of(body)) }
+        (body.len() < RECORD && unsafe { self.0.write_frame(head, Span::of(body)) })
+            || self.write_in_pieces(head, body)
+    }
+
+    #[inline(never)]
+    fn write_in_pieces(&mut self, head: &[u8], body: &[u8]) -> bool {
+        // SAFETY: both are borrowed for this call.
+        self.has_room(head.len() + body.len())
+            && unsafe { self.0.write(&[head, body].map(Span::of)) } > 0
     }
 
     /// Writes as much as there is room for, and says how much.

@@ -26,10 +26,9 @@ use crate::sys::fork::PrivateFd;
 /// A long stream is cut into records of this size, so that both ends copy at once.
 const RECORD: usize = (16 << 10) - ring::STAMP;
 
-/// How many frames ahead a stream of small ones claims the ring for writing, and how many lines of
-/// each.
+/// How far ahead a stream claims the ring for writing: in frames, and at most in lines.
 const CLAIM_AHEAD: u64 = 12;
-const MOST_CLAIMED: u64 = 4;
+const FURTHEST_CLAIM: u64 = 64;
 
 /// A connection's memory file, before it has a peer.
 pub(crate) struct Rings {
@@ -108,9 +107,9 @@ impl Shm {
         // asked for early. In a conversation that would only make the reader fetch it back.
         self.streak += 1;
         if self.streak > 2 {
-            let lines = ring::lines_for(len).min(MOST_CLAIMED);
-            let ahead = (0..lines).map(|line| CLAIM_AHEAD * lines + line);
-            for line in ahead.map_while(|ahead| self.producer.free_line::<Half>(ahead)) {
+            let lines = ring::lines_for(len);
+            let first = (CLAIM_AHEAD * lines).min(FURTHEST_CLAIM);
+            for line in (first..first + lines).map_while(|it| self.producer.free_line::<Half>(it)) {
                 self.outgoing.claim(line);
             }
         }

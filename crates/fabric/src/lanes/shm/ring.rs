@@ -107,6 +107,14 @@ impl Producer {
         Place { offset: line as usize * LINE + STAMP, len: len.min(room) }
     }
 
+    /// Whether the free lines come to `len` bytes.
+    pub fn has_room<W: Words>(&mut self, words: &W, len: usize) -> bool {
+        if self.free::<W>() < lines_for(len) {
+            self.refresh(words);
+        }
+        self.free::<W>() >= lines_for(len)
+    }
+
     /// The line that is `ahead` of the next record's, if the consumer has finished with it.
     #[inline]
     pub fn free_line<W: Words>(&self, ahead: u64) -> Option<usize> {

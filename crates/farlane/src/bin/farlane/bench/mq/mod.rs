@@ -58,6 +58,8 @@ pub fn run(Flags { plan, follow }: Flags, output: Output) -> Result<()> {
         }
         anyhow::Ok(())
     };
+    // It comes first, while the heap has nothing to give back.
+    report("mq.tcp.idle_peer_memory", "KiB", &|| crowds::idle_peer_memory(cpus[1]))?;
     for (name, way, test) in pairs() {
         report(&name, test.unit(), &|| test.lead(&name, way, cpus[1], plan.time))?;
     }
@@ -65,7 +67,6 @@ pub fn run(Flags { plan, follow }: Flags, output: Output) -> Result<()> {
         let name = format!("mq.inproc.publish_rate_{topics}_topics");
         report(&name, "op/s", &|| crowds::publish_rate(topics, plan.time))?;
     }
-    report("mq.tcp.idle_peer_memory", "KiB", &|| crowds::idle_peer_memory(cpus[1]))?;
     ensure!(measured > 0, Plan::matches_nothing());
     Ok(())
 }
