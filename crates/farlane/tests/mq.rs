@@ -68,6 +68,15 @@ fn a_worker_that_is_stopped_loses_no_job() {
 }
 
 #[test]
+fn a_sender_outwaits_a_worker_that_takes_only_some() {
+    let printed =
+        sh("seq 5000 | farlane mq push --bind ipc://jobs --timeout 1s 2>error & sender=$!
+        farlane mq pull --connect ipc://jobs --count 1
+        wait $sender || grep -c lost error");
+    assert_eq!(printed, "1\n1\n");
+}
+
+#[test]
 fn mistakes_and_lost_lines_are_reported() {
     let printed = sh("exec 2>&1
         farlane mq pull --bind localhost:5555 || echo $?
@@ -82,7 +91,7 @@ fn mistakes_and_lost_lines_are_reported() {
         "2",
         "within 50ms",
         "1",
-        "they are lost",
+        "lines are lost",
         "1",
     ];
     assert!(

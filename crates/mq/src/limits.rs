@@ -20,9 +20,9 @@ pub const MAX_TOPIC: usize = 1 << 20;
 /// The longest command after the handshake: a topic, and the command's name.
 pub(crate) const MAX_COMMAND: usize = MAX_TOPIC + 16;
 
-/// What one peer's subscriptions may take in a publisher: each its topic and 256 bytes. That is
-/// about a million of them.
-pub const MAX_SUBSCRIPTION_BYTES: usize = 256 << 20;
+/// What subscriptions may take in a publisher, each its topic and 256 bytes: those of one peer, which
+/// is about a million, and those of all.
+pub const MAX_SUBSCRIPTION_BYTES: (usize, usize) = (256 << 20, 2 << 30);
 
 /// The peers of one socket, with those that have left messages unread. Past it, more wait to be
 /// accepted.

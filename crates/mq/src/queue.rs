@@ -74,6 +74,16 @@ impl Queue {
         self.messages += 1;
     }
 
+    /// Starts to take the room ahead out of the cache of the thread that last read it.
+    #[inline(always)]
+    pub fn claim_ahead(&self) {
+        for ahead in [768, 832] {
+            farlane_fabric::parts::prefetch_to_write(
+                self.bytes.as_ptr_range().end.wrapping_add(ahead),
+            );
+        }
+    }
+
     pub fn attach(&mut self, flags: u8, body: Message) {
         Header { flags, len: body.len() }.put(&mut self.bytes);
         self.attached_bytes += body.len();

@@ -4,7 +4,8 @@ use crate::memory::Span;
 
 /// Starts to fetch a line with the right to write it.
 #[inline]
-pub(crate) fn prefetch_to_write(line: *const u8) {
+#[allow(clippy::not_unsafe_ptr_arg_deref, reason = "any address will do")]
+pub fn prefetch_to_write(line: *const u8) {
     // SAFETY: a prefetch changes nothing that a program can see, and never faults.
     unsafe {
         #[cfg(target_arch = "x86_64")]

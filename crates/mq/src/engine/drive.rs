@@ -61,6 +61,12 @@ impl Deadline {
         at
     }
 
+    pub fn has_passed(&mut self) -> bool {
+        let never = matches!(self, Self::After(None) | Self::At(None));
+        self.is_immediate()
+            || (!never && self.at(Instant::now()).is_some_and(|at| at <= Instant::now()))
+    }
+
     fn is_immediate(&self) -> bool {
         matches!(self, Self::After(Some(Duration::ZERO)))
     }
@@ -124,6 +130,14 @@ impl Engine {
         } else if is_time || self.watchdog.is_covered {
             self.watchdog.expect_back(now, AWAY);
         }
+    }
+
+    /// Keeps house between two tries of one call. True if that has brought news.
+    pub fn carry_on(&mut self) -> Result<bool> {
+        self.has_news = false;
+        self.pipes.pace.work += ALLOWANCE / 8;
+        self.leave();
+        self.enter().map(|()| self.has_news)
     }
 
     /// Ends a call that has changed something that the helper must see.

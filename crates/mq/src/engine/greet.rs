@@ -14,7 +14,7 @@ use crate::limits::{MAX_COMMAND, MAX_MESSAGE};
 use crate::link::inproc::Hello;
 use crate::link::{Carrier, Connection, Framing, Link, Note, Setup, Stage, kernel};
 use crate::pipe::PipeId;
-use crate::pipe::credit::{Receiving, Sending};
+use crate::pipe::credit::Receiving;
 use crate::queue::Queue;
 use crate::wire::greeting::Greeting;
 use crate::wire::metadata::{self, OFFER, Offer};
@@ -233,7 +233,7 @@ impl Engine {
         self.timers.cancel(Timer::Stage(id));
         self.dials.get_mut(&id).into_iter().for_each(|dial| dial.failures = 0);
         let pipe = &mut self.pipes[id];
-        let (options, queued) = (pipe.options.clone(), pipe.outbox.queue.messages as u64);
+        let options = pipe.options.clone();
         let connection = pipe.connection();
         let Setup { handshake: Handshake { peer, offer, .. }, mut origin, .. } =
             *connection.setup.take().expect("it is not open yet");
@@ -253,7 +253,7 @@ impl Engine {
             _ => max_part,
         };
         pipe.inbox.set_origin(origin);
-        pipe.sending = Sending { sent: queued, limit: peer.offer.map(|offer| offer.window) };
+        (pipe.sending.limit, pipe.is_withdrawn) = (peer.offer.map(|offer| offer.window), false);
         let has_new_mark = pipe.receiving.window != offer.window;
 
         if let Some(what) =
@@ -277,7 +277,6 @@ impl Engine {
             return true;
         }
         if !self.admits(id, identity) {
-            self.pipes.counts.abandoned += self.pipes.skip_all(id);
             self.lose(id, Failure::TURNED_AWAY);
             return false;
         }

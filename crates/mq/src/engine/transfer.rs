@@ -32,7 +32,7 @@ impl Engine {
     pub(super) fn turn(&mut self, id: PipeId) -> bool {
         let wrote = self.pipes.flush(id);
         if wrote {
-            self.note_room(id);
+            self.note_headway(id);
         }
         let read = match &mut self.pipes[id].link {
             Link::Stream(connection) if connection.is_open() && !connection.has_control_news => {
@@ -50,6 +50,18 @@ impl Engine {
             (_, None) => {}
         }
         true
+    }
+
+    /// The link has taken some of what was waiting.
+    fn note_headway(&mut self, id: PipeId) {
+        let pipe = &mut self.pipes[id];
+        // A ping may be far back in a long queue. A peer that keeps reading that is alive.
+        let is_reading = !pipe.outbox.is_empty();
+        pipe.connection().heart.heard |= is_reading;
+        if pipe.receiving.is_owed {
+            self.pipes.replenish(id);
+        }
+        self.note_room(id);
     }
 
     /// Reads the stream of messages of an open connection. True if it had anything.

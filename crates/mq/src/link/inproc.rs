@@ -93,7 +93,10 @@ impl End {
     pub fn send_short(&mut self, len: u8, bytes: &[u8]) -> bool {
         self.change(
             #[inline(always)]
-            move |state| state.queue.push_short(len, bytes),
+            move |state| {
+                state.queue.push_short(len, bytes);
+                state.queue.claim_ahead();
+            },
         )
     }
 

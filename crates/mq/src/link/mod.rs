@@ -16,6 +16,8 @@ pub(crate) use inproc::{End, Note};
 pub(crate) use shm::Shm;
 pub(crate) use stream::{Carrier, Framing, Stream};
 
+use crate::Origin;
+
 pub(crate) enum Link {
     Down,
     Inproc(End),
@@ -41,6 +43,11 @@ impl Link {
     #[inline(always)]
     pub fn gathers(&self) -> bool {
         !self.is_shm()
+    }
+
+    pub fn origin(&self) -> Option<&Origin> {
+        let Self::Stream(connection) = self else { return None };
+        connection.lane.as_ref().unwrap_or(&connection.control).decoder.origin.as_deref()
     }
 
     /// Whether it carries messages.

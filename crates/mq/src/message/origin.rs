@@ -1,6 +1,7 @@
 //! What is known of a message's sender.
 
 use std::os::fd::RawFd;
+use std::sync::OnceLock;
 
 use farlane_fabric::Lane;
 
@@ -12,6 +13,8 @@ pub struct Origin {
     properties: Vec<[Box<[u8]>; 2]>,
     pub(crate) descriptor: Option<RawFd>,
     pub(crate) lane: Option<Lane>,
+    /// What a ROUTER calls the peer. Its pipe may go on to a peer of another name.
+    pub(crate) identity: OnceLock<Box<[u8]>>,
 }
 
 impl Origin {

@@ -136,10 +136,26 @@ impl Pattern {
     /// A member's link has opened, to a peer that has no rival.
     pub fn opened(&mut self, id: PipeId, identity: &[u8], pipes: &mut Pipes, options: &Options) {
         match &mut self.rule {
-            Rule::Route(routes) => self.dismissed.extend(routes.identify(&mut pipes[id], identity)),
+            Rule::Route(routes) => {
+                let before = pipes[id].identity.clone();
+                self.dismissed.extend(routes.identify(&mut pipes[id], identity));
+                let pipe = &mut pipes[id];
+                let _ = pipe.link.origin().map(|origin| origin.identity.set(pipe.identity.clone()));
+                if before != pipe.identity {
+                    pipes.counts.abandoned += pipes.drop_waiting(id);
+                }
+            }
             Rule::Subscribe(subscriber) => subscriber.replay(id, pipes),
-            Rule::Publish(_) if !options.welcome.is_empty() => {
-                pipes.write(id, &mut Queue::default(), options.welcome[..].into());
+            // The peer of a connect may be another than before, and says afresh what it wants.
+            Rule::Publish(publisher) => {
+                pipes.counts.overflowed += publisher.remove(id, options);
+                publisher.add(id);
+                if options.manual {
+                    pipes.counts.abandoned += pipes.drop_waiting(id);
+                }
+                if !options.welcome.is_empty() {
+                    pipes.write(id, &mut Queue::default(), options.welcome[..].into());
+                }
             }
             _ => {}
         }
@@ -166,7 +182,7 @@ impl Pattern {
         match &mut self.rule {
             Rule::Pair(peer) => *peer = None,
             Rule::Route(routes) => routes.remove(&pipes[id]),
-            Rule::Publish(publisher) => publisher.remove(id, options),
+            Rule::Publish(publisher) => pipes.counts.overflowed += publisher.remove(id, options),
             Rule::Subscribe(subscriber) => subscriber.remove(id),
             _ => {
                 self.balance.members -= 1;

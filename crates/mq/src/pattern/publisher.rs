@@ -13,6 +13,8 @@ const OVERHEAD: usize = 256;
 pub(crate) struct Publisher {
     topics: Topics<BTreeSet<PipeId>>,
     subscribers: BTreeMap<PipeId, Wishes>,
+    /// What all their wishes take.
+    bytes: usize,
     /// For an XPUB: what its program has yet to receive, with whom it came from.
     notices: Option<VecDeque<(PipeId, Message)>>,
     notice_bytes: usize,
@@ -35,6 +37,7 @@ impl Publisher {
             topics,
             subscribers,
             notices: tells.then(VecDeque::new),
+            bytes: 0,
             notice_bytes: 0,
             asker: None,
         }
@@ -44,8 +47,10 @@ impl Publisher {
         self.subscribers.insert(id, Wishes::default());
     }
 
-    pub(super) fn remove(&mut self, id: PipeId, options: &Options) {
-        let Wishes { granted, asked, .. } = self.subscribers.remove(&id).unwrap_or_default();
+    /// Says how many notices of that found no room.
+    pub(super) fn remove(&mut self, id: PipeId, options: &Options) -> u64 {
+        let Wishes { granted, asked, bytes } = self.subscribers.remove(&id).unwrap_or_default();
+        self.bytes -= bytes;
         let mut cancelled: Vec<_> = asked.into_iter().collect();
         for topic in granted {
             let was_last = self.strike(id, &topic);
@@ -54,14 +59,20 @@ impl Publisher {
             );
         }
         cancelled.sort();
+        let mut lost = 0;
         for topic in cancelled {
-            self.tell(id, [&[0], &topic[..]].concat().into());
+            match self.notice_bytes < options.receive_bytes {
+                true => self.tell(id, [&[0], &topic[..]].concat().into()),
+                false => lost += 1,
+            }
         }
+        lost
     }
 
-    /// How many peers have a subscription.
-    pub fn subscribed(&self) -> usize {
-        self.subscribers.values().filter(|wishes| !wishes.granted.is_empty()).count()
+    /// How many peers are connected and have a subscription.
+    pub fn subscribed(&self, pipes: &Pipes) -> usize {
+        let all = self.subscribers.iter();
+        all.filter(|(id, wishes)| !wishes.granted.is_empty() && pipes[**id].link.is_open()).count()
     }
 
     /// Whether a message goes to every subscriber, whatever it says.
@@ -130,15 +141,18 @@ impl Publisher {
     fn wish(&mut self, id: PipeId, wish: &[u8], options: &Options) -> Result<bool, Violation> {
         let (adds, topic) = (wish[0] == 1, &wish[1..]);
         let Some(wishes) = self.subscribers.get_mut(&id) else { return Ok(false) };
-        if adds && (topic.len() > MAX_TOPIC || wishes.bytes > MAX_SUBSCRIPTION_BYTES) {
+        let (of_one, of_all) = MAX_SUBSCRIPTION_BYTES;
+        if adds && (topic.len() > MAX_TOPIC || wishes.bytes > of_one || self.bytes > of_all) {
             return Err(Violation::TooLarge);
         }
+        self.bytes -= wishes.bytes;
         let set = if options.manual { &mut wishes.asked } else { &mut wishes.granted };
         match (adds, if adds { set.insert(topic.into()) } else { set.remove(topic) }) {
             (true, true) => wishes.bytes += topic.len() + OVERHEAD,
             (false, true) => wishes.bytes = wishes.bytes.saturating_sub(topic.len() + OVERHEAD),
             (_, false) => {}
         }
+        self.bytes += wishes.bytes;
         Ok(match adds {
             _ if options.manual => true,
             true => self.enter(id, topic) || options.every_subscription,

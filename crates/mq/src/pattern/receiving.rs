@@ -68,7 +68,11 @@ impl Pattern {
         match &mut self.rule {
             Rule::Route(_) => {
                 let Some(id) = pipes.next_ready() else { return Ok(false) };
-                part.assign(&pipes[id].identity, pipes[id].inbox.origin.as_ref());
+                let origin = pipes[id].inbox.origin.as_ref();
+                part.assign(
+                    origin.and_then(|it| it.identity.get()).unwrap_or(&pipes[id].identity),
+                    origin,
+                );
                 (part.more, self.reading) = (true, Some(id));
             }
             Rule::Publish(publisher) if self.kind == Kind::XPub => {

@@ -30,6 +30,8 @@ pub(crate) struct Receiving {
     base: u64,
     /// How many more messages are taken before the next grant.
     due: u64,
+    /// The last grant could not be sent.
+    pub is_owed: bool,
 }
 
 /// The window of a receive mark.
@@ -40,7 +42,13 @@ pub(crate) fn window_of(mark: usize) -> u64 {
 impl Receiving {
     pub fn new(mark: usize, may_grow: bool, base: u64) -> Self {
         let window = window_of(mark);
-        Self { window, grows: may_grow && mark >= MARK, base, due: window.div_ceil(2) }
+        Self {
+            window,
+            grows: may_grow && mark >= MARK,
+            base,
+            due: window.div_ceil(2),
+            is_owed: false,
+        }
     }
 
     /// Takes a new mark, on the same connection.
@@ -68,11 +76,6 @@ impl Receiving {
         }
         self.due = self.window.div_ceil(2);
         (arrived - self.base).saturating_add(self.window).saturating_sub(waiting as u64)
-    }
-
-    /// Has the next message that is taken try again, after a grant that could not be sent.
-    pub fn retry(&mut self) {
-        self.due = 1;
     }
 }
 

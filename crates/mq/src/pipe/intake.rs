@@ -203,8 +203,6 @@ impl Pipes {
             self.touch(id);
         }
         let gives_credit = self[id].sending.limit.is_some() && !self[id].is_leaving;
-        if gives_credit && !self.command(id, Command::Credit(limit)) {
-            self[id].receiving.retry();
-        }
+        self[id].receiving.is_owed = gives_credit && !self.command(id, Command::Credit(limit));
     }
 }

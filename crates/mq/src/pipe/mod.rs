@@ -52,7 +52,7 @@ pub(crate) struct Pipe {
 
     /// The pattern may send to it.
     pub is_member: bool,
-    /// The peer has withdrawn.
+    /// The peer has withdrawn. That holds until another takes its place.
     pub is_withdrawn: bool,
     pub withdrawal: Withdrawal,
     /// It only finishes sending.
@@ -217,8 +217,8 @@ impl Pipes {
         let link = std::mem::replace(&mut pipe.link, Link::Down);
         let lost =
             pipe.outbox.rewind() + usize::from(pipe.inbox.abandon() || link.is_mid_message());
-        (pipe.sending, pipe.stall) = (Sending::default(), None);
-        (pipe.is_withdrawn, pipe.withdrawal) = (false, Withdrawal::Unasked);
+        pipe.sending = Sending { sent: pipe.outbox.queue.messages as u64, limit: None };
+        (pipe.stall, pipe.withdrawal) = (None, Withdrawal::Unasked);
         self.counts.abandoned += lost as u64;
         self.end_favour(id);
         self.recount(id);
@@ -287,11 +287,11 @@ impl Pipes {
     pub fn expect_bytes(&mut self) {
         for id in &self.active {
             if let Link::Stream(connection) = &mut self.slab[id.index as usize].link
+                && connection.is_open()
                 && let (None, Carrier::Kernel(socket)) =
                     (&connection.lane, &mut connection.control.carrier)
             {
-                (socket.is_readable, socket.is_writable) =
-                    (true, connection.setup.is_none() || socket.is_writable);
+                (socket.is_readable, socket.is_writable) = (true, true);
             }
         }
     }

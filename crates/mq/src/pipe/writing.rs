@@ -99,12 +99,10 @@ impl Pipes {
 
     #[inline(always)]
     fn queue(&mut self, id: PipeId, draft: &Queue, last: Part) {
-        let pipe = &mut self.slab[id.index as usize];
-        if self.marks.conflate && pipe.outbox.queue.messages > 0 {
-            let dropped = pipe.outbox.drop_waiting() as u64;
-            pipe.sending.sent -= dropped;
-            self.counts.conflated += dropped;
+        if self.marks.conflate {
+            self.counts.conflated += self.drop_waiting(id);
         }
+        let pipe = &mut self.slab[id.index as usize];
         let (was_empty, queue) = (pipe.outbox.is_empty(), &mut pipe.outbox.queue);
         queue.append(draft);
         queue.push(0, last);
@@ -113,6 +111,22 @@ impl Pipes {
         if was_empty || is_full || !pipe.link.gathers() {
             self.push(id, was_empty, is_full);
         }
+    }
+
+    /// Drops the messages for a peer that have not been begun, and says how many.
+    pub fn drop_waiting(&mut self, id: PipeId) -> u64 {
+        let pipe = &mut self[id];
+        let dropped =
+            if pipe.outbox.queue.messages > 0 { pipe.outbox.drop_waiting() as u64 } else { 0 };
+        pipe.sending.sent -= dropped;
+        dropped
+    }
+
+    /// Whether any message has yet to be written whole.
+    pub fn have_unsent(&self) -> bool {
+        let is_sealed =
+            |link: &Link| matches!(link, Link::Stream(it) if it.is_open() && it.has_backlog());
+        self.iter().any(|pipe| pipe.outbox.queue.messages > 0 || is_sealed(&pipe.link))
     }
 
     /// Writes what was queued at once after a pause, and with the rest of its burst otherwise.

@@ -49,6 +49,16 @@ impl<R: Sends> Socket<R> {
         self.core.send(part.into(), flags)
     }
 
+    /// Waits until every message that it has accepted has left for a peer, or has been
+    /// [counted](Self::counts) as dropped. After `timeout` it says [`Error::NotReady`].
+    pub fn flush(&mut self, timeout: Option<Duration>) -> Result<()> {
+        let is_done = |engine: &mut Engine, _| match engine.pattern.backlog() {
+            (0, _) if !engine.pipes.have_unsent() => Ok(()),
+            _ => Err(Error::NotReady),
+        };
+        self.core.call(|_| timeout, Engine::catch_up, is_done)
+    }
+
     /// Sends these as the parts of one message.
     pub fn send_parts(&mut self, parts: impl IntoIterator<Item: AsRef<[u8]>>) -> Result<()> {
         let mut parts = parts.into_iter().peekable();

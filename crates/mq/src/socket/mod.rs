@@ -223,15 +223,19 @@ fn persist<T>(
     mut waiting: Waiting,
     mut attempt: impl FnMut(&mut Engine, bool) -> Result<T>,
 ) -> Result<T> {
-    let (mut has_news, mut is_last) = (has_news.inspect_err(|_| engine.leave())?, false);
+    let mut has_news = has_news.inspect_err(|_| engine.leave())?;
+    let (mut is_overdue, mut is_last) = (false, false);
     let failure = loop {
-        if !std::mem::take(&mut has_news) {
-            match engine.wait(&mut waiting) {
-                Ok(()) => {}
-                // Another event loop may do the waiting from here.
-                Err(Error::NotReady) if engine.outer.is_some() && engine.arm() => is_last = true,
-                Err(failure) => break failure,
-            }
+        let waited = match (is_overdue, has_news) {
+            (true, _) => Err(Error::NotReady),
+            (_, true) => Ok(()),
+            _ => engine.wait(&mut waiting),
+        };
+        match waited {
+            Ok(()) => {}
+            // Another event loop may do the waiting from here.
+            Err(Error::NotReady) if engine.outer.is_some() && engine.arm() => is_last = true,
+            Err(failure) => break failure,
         }
         match attempt(&mut engine, true) {
             Ok(value) => {
@@ -239,6 +243,11 @@ fn persist<T>(
                 return Ok(value);
             }
             Err(Error::NotReady) if !is_last => {}
+            Err(failure) => break failure,
+        }
+        // News that is of no use may never stop coming.
+        match engine.carry_on() {
+            Ok(news) => (has_news, is_overdue) = (news, waiting.deadline.has_passed()),
             Err(failure) => break failure,
         }
     };

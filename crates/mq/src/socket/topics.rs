@@ -40,9 +40,9 @@ impl<R: Publishes> Socket<R> {
             |_| timeout,
             |_| false,
             |engine, _| match &engine.pattern.rule {
-                Rule::Publish(publisher) => {
-                    Some(publisher.subscribed()).filter(|&it| it >= count).ok_or(Error::NotReady)
-                }
+                Rule::Publish(publisher) => Some(publisher.subscribed(&engine.pipes))
+                    .filter(|&it| it >= count)
+                    .ok_or(Error::NotReady),
                 _ => Err(engine.pattern.unsupported("have subscribers")),
             },
         )

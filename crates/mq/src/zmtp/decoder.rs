@@ -151,7 +151,7 @@ impl Decoder {
         if header.len > if header.is_command() { self.max_command } else { self.max_part } {
             return Err(Violation::TooLarge);
         }
-        if !self.has_loans || header.len < LOAN_FROM {
+        if header.len < LOAN_FROM || !self.has_loans || header.is_command() {
             return Ok(Some((header, Whereabouts::Here, size)));
         }
         Ok(bytes.get(size).map(|&place| (header, Whereabouts::parse(place), size + 1)))

@@ -8,7 +8,8 @@ cases! {
     Streams: a_worker_that_never_reads_holds_two_jobs_at_most, a_second_peer_of_one_name_waits_for_the_first_to_go;
     Farlane: a_worker_withdraws_with_no_job_lost, peers_take_turns_both_ways;
     Tcp: a_handover_gives_the_name_to_the_newcomer, a_mandatory_router_drops_nothing,
-        a_router_can_name_the_peer_that_it_connects_to;
+        a_router_can_name_the_peer_that_it_connects_to, two_peers_of_one_endpoint_are_not_mixed_up,
+        a_worker_that_has_withdrawn_is_dealt_nothing_until_it_is_back;
 }
 
 /// Workers that have each had a message, so that all are connected.
@@ -147,4 +148,41 @@ fn a_router_can_name_the_peer_that_it_connects_to(way: &Way) {
     assert_eq!(dealer.recv().unwrap(), "before it has connected");
     dealer.send("back").unwrap();
     assert_eq!(router.recv_parts().unwrap(), ["chosen", "back"]);
+}
+
+fn two_peers_of_one_endpoint_are_not_mixed_up(way: &Way) {
+    let (mut alice, endpoint): (Dealer, _) =
+        way.bound(|options| options.identity = b"alice".into());
+    let mut router: Router = way.connected(&endpoint, |_| {});
+    let mut monitor = router.monitor().unwrap();
+    alice.send("from alice").unwrap();
+    drop(alice);
+    next_event(&mut monitor, |what| matches!(what, Happened::Disconnected(_)).then_some(()));
+    router.send_parts(["alice", "for alice"]).unwrap();
+    let mut bob: Dealer = way.socket(true, |options| options.identity = b"bob".into());
+    bob.bind(&endpoint).and_then(|_| bob.send("from bob")).unwrap();
+    opened(&mut monitor);
+    assert_eq!(
+        [(); 2].map(|()| router.recv_parts().unwrap()),
+        [["alice", "from alice"], ["bob", "from bob"]]
+    );
+    assert_eq!((drain(bob.as_any()).len(), router.counts().unwrap().abandoned), (0, 1));
+}
+
+fn a_worker_that_has_withdrawn_is_dealt_nothing_until_it_is_back(way: &Way) {
+    let [(mut leaver, its_place), (mut stayer, other_place)]: [(Pull, _); 2] =
+        [(); 2].map(|()| way.bound(|_| {}));
+    let mut push: Push = way.connected(&its_place, |_| {});
+    push.send("hello").and_then(|()| leaver.recv()).unwrap();
+    let mut monitor = push.monitor().unwrap();
+    assert_eq!(leaver.withdraw().and_then(|()| leaver.recv()), Err(Error::Withdrawn));
+    drop(leaver);
+    next_event(&mut monitor, |what| matches!(what, Happened::Disconnected(_)).then_some(()));
+    push.connect(&other_place).unwrap();
+    (0..10).for_each(|number| push.send(numbered(number, 8)).unwrap());
+    (0..10).for_each(|number| assert_eq!(number_of(&stayer.recv().unwrap()), number));
+
+    let mut successor: Pull = way.socket(true, |_| {});
+    push.disconnect(&other_place).and_then(|()| successor.bind(&its_place)).unwrap();
+    assert_eq!(push.send("welcome").and_then(|()| successor.recv()).unwrap(), "welcome");
 }

@@ -3,7 +3,9 @@
 use std::io::Write;
 use std::time::Duration;
 
-use farlane_mq::{Error, Failure, Flags, Happened, Monitor, Pull, Push, Router, Violation};
+use farlane_mq::{
+    Error, Failure, Flags, Happened, Monitor, Pull, Push, Rep, Req, Router, Violation,
+};
 use rustix::process::Signal;
 
 use crate::harness::*;
@@ -13,10 +15,11 @@ cases! {
         a_lone_message_needs_no_further_call, a_forked_child_cannot_touch_its_parents_socket;
     Once: a_peer_that_leaves_in_mid_message_delivers_nothing_of_it, what_is_over_a_limit_is_refused_with_no_memory,
         no_bytes_at_all_upset_a_socket, a_silent_stranger_is_dropped, an_unfinished_message_shuts_out_no_other,
-        a_peer_cannot_claim_a_user_id;
+        a_peer_cannot_claim_a_user_id,
+        a_flood_of_unwanted_messages_holds_up_no_timeout, a_connect_that_gets_no_answer_takes_no_processor;
 }
 
-roles!(spewer, sink, sleeper, forker);
+roles!(spewer, sink, sleeper, forker, caller);
 
 fn disconnection(monitor: &mut Monitor) -> Failure {
     next_event(monitor, |what| {
@@ -31,7 +34,7 @@ fn size_of_part(number: usize) -> usize {
 fn spewer(endpoint: &str) {
     let mut push: Push = socket(marks(10));
     push.connect(endpoint).unwrap();
-    (0..).for_each(|number| {
+    (0..usize::MAX).for_each(|number| {
         push.send_parts([number; 3].map(|it| numbered(it, size_of_part(it)))).unwrap()
     });
 }
@@ -219,7 +222,7 @@ fn an_unfinished_message_shuts_out_no_other(way: &Way) {
     let mut hog = Raw::open(&endpoint, "PUSH", 1);
     hog.write(&[Raw::header(0, 1 << 20), vec![0; 200_000]].concat());
     std::thread::sleep(SETTLE);
-    let mut push: Push = way.connected(&endpoint, |_| {});
+    let mut push: Push = way.connected(&endpoint, |options| options.moves = false);
     push.send("small ones get by").unwrap();
     assert_eq!(pull.recv().unwrap(), "small ones get by");
     push.send(numbered(1, 500_000)).unwrap();
@@ -238,4 +241,34 @@ fn a_peer_cannot_claim_a_user_id(way: &Way) {
         ["User-Id", "X-Role"].map(|name| message.origin().unwrap().property(name)),
         [None, Some(&b"cook"[..])]
     );
+}
+
+fn a_flood_of_unwanted_messages_holds_up_no_timeout(way: &Way) {
+    let (mut server, endpoint): (Rep, _) =
+        way.bound(|options| options.receive_timeout = Some(SETTLE));
+    let mut peer = Raw::open(&endpoint, "DEALER", 1);
+    let flood =
+        std::thread::spawn(move || (0..1 << 20).try_for_each(|_| peer.0.write_all(&[0; 1 << 16])));
+    assert_eq!(server.recv(), Err(Error::NotReady));
+    assert!(server.counts().unwrap().unwanted > 0);
+    drop(server);
+    assert!(flood.join().unwrap().is_err(), "the flood had to end first");
+}
+
+/// Says how much processor time a wait of a second takes, in milliseconds.
+fn caller(endpoint: &str) {
+    let mut client: Req = socket(|options| options.receive_timeout = Some(Duration::from_secs(1)));
+    client.connect(endpoint).unwrap();
+    assert_eq!(client.send("hello").and_then(|()| client.recv()), Err(Error::NotReady));
+    let time = rustix::time::clock_gettime(rustix::time::ClockId::ProcessCPUTime);
+    println!("{}", Duration::try_from(time).unwrap().as_millis());
+}
+
+fn a_connect_that_gets_no_answer_takes_no_processor(_: &Way) {
+    // A listener whose backlog is full lets further attempts go unanswered.
+    let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    rustix::net::listen(&listener, 0).unwrap();
+    let endpoint = format!("tcp://{}", listener.local_addr().unwrap());
+    let _first = Raw::connect(&endpoint);
+    assert!(Process::playing("caller", &endpoint).hear().parse::<u32>().unwrap() < 300);
 }

@@ -106,7 +106,7 @@ fn a_receiver_that_keeps_everything_stalls_nobody(way: &Way) {
 fn lender(endpoint: &str) {
     let mut push: Push = socket(|_| {});
     println!("{}", push.bind(endpoint).unwrap());
-    (0..).for_each(|number| push.send(numbered(number, LARGE)).unwrap());
+    (0..usize::MAX).for_each(|number| push.send(numbered(number, LARGE)).unwrap());
 }
 
 fn a_held_message_outlives_its_sender(way: &Way) {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use farlane_mq::{Error, Happened, Pub, Sub, XPub};
+use farlane_mq::{Error, Happened, Pub, Sub, XPub, XSub};
 
 use crate::harness::*;
 
@@ -10,7 +10,7 @@ cases! {
     Farlane: a_publisher_that_connects_and_waits_loses_nothing, a_publisher_can_wait_for_its_subscribers,
         thousands_of_subscriptions_pass_any_mark, what_a_slow_subscriber_misses_is_counted;
     Tcp: a_restarted_publisher_gets_its_subscriptions_back, a_manual_xpub_grants_what_it_likes,
-        a_topic_lasts_until_its_last_cancellation;
+        a_topic_lasts_until_its_last_cancellation, a_new_subscriber_inherits_no_topic, a_topic_may_be_long;
     Once: a_peer_of_zmtp_3_0_subscribes_by_messages;
 }
 
@@ -127,4 +127,26 @@ fn a_peer_of_zmtp_3_0_subscribes_by_messages(way: &Way) {
     publisher.wait_for_subscribers(1, Some(PATIENCE)).unwrap();
     publisher.send("ab").unwrap();
     assert_eq!(old.next_frame(), (0, b"ab".into()));
+}
+
+fn a_new_subscriber_inherits_no_topic(way: &Way) {
+    let (mut first, endpoint): (XSub, _) = way.bound(|_| {});
+    let mut publisher: XPub = way.connected(&endpoint, |_| {});
+    assert_eq!(first.subscribe("a").and_then(|()| publisher.recv()).unwrap(), "\x01a");
+    drop(first);
+    let mut second: XSub = way.socket(true, |_| {});
+    second.subscribe("b").and_then(|()| second.bind(&endpoint)).unwrap();
+    assert_eq!([(); 2].map(|()| publisher.recv().unwrap()), ["\x00a", "\x01b"]);
+    publisher.send("a").and_then(|()| publisher.send("b")).unwrap();
+    assert_eq!(second.recv().unwrap(), "b");
+}
+
+fn a_topic_may_be_long(way: &Way) {
+    let (mut publisher, endpoint): (Pub, _) = way.bound(|_| {});
+    let mut subscriber: Sub = way.connected(&endpoint, |_| {});
+    let topic = numbered(1, farlane_mq::limits::MAX_TOPIC + 1);
+    assert!(matches!(subscriber.subscribe(&topic), Err(Error::TooLarge { .. })));
+    subscriber.subscribe(&topic[..topic.len() - 1]).unwrap();
+    publisher.wait_for_subscribers(1, Some(PATIENCE)).and_then(|_| publisher.send(&topic)).unwrap();
+    assert!(subscriber.recv().unwrap() == topic);
 }

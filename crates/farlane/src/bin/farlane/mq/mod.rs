@@ -72,7 +72,7 @@ pub enum Peers {
 pub struct Flags {
     #[command(flatten)]
     endpoints: Endpoints,
-    /// Stop after this many messages
+    /// Stop after this many messages, and drop any more that have come
     #[arg(long, value_name = "N")]
     count: Option<u64>,
     /// Fail if a peer is awaited for this long [default: wait for ever]

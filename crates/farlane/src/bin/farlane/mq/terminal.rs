@@ -6,9 +6,9 @@ use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, anyhow, bail, ensure};
 use farlane::mq::{self, Context, Error, Flags, Item, Kind, Message, Ready, Socket};
 use signal_hook::consts::{SIGINT, SIGTERM};
 
@@ -62,6 +62,9 @@ impl Terminal {
         socket.configure(|options| {
             (options.send_timeout, options.receive_timeout) = (Some(patience), Some(patience));
             options.interruptible = true;
+            // Jobs beyond the count are better left for other workers.
+            options.receive_mark =
+                options.receive_mark.min(count.unwrap_or(u64::MAX).max(1) as usize);
         })?;
         Ok(Self {
             socket,
@@ -86,23 +89,35 @@ impl Terminal {
     ) -> Result<()> {
         let count = self.count.unwrap_or(u64::MAX);
         let result = first(&mut self).and_then(|()| (0..count).try_for_each(|_| step(&mut self)));
-        let result =
-            result.or_else(|error| if error.is::<Finished>() { Ok(()) } else { Err(error) });
+        let result = unless_finished(result).and_then(|()| unless_finished(self.finish_sending()));
+        let is_sent = self.socket.flush(Some(GRACE)).is_ok();
+        let abandoned = self.socket.counts()?.abandoned;
         let is_cut_short = result.is_err() || self.stop.load(Ordering::Relaxed);
-        let linger = if is_cut_short { Some(GRACE) } else { self.timeout };
+        let linger = if is_cut_short {
+            Some(if is_sent { GRACE } else { Duration::ZERO })
+        } else {
+            self.timeout
+        };
         self.socket.configure(|options| options.linger = linger)?;
         self.printed.flush()?;
         // Nothing is left to tidy up, so from here a signal may simply end the process.
         self.stop.store(true, Ordering::Relaxed);
-        let start = Instant::now();
         drop(self.socket);
-        result?;
-        match linger.filter(|&linger| !linger.is_zero() && start.elapsed() >= linger) {
-            Some(linger) => {
-                bail!("no peer took the last messages within {linger:?}, and they are lost")
+        match (result, is_sent) {
+            (result, false) => Err(result
+                .err()
+                .unwrap_or(anyhow!("it was stopped"))
+                .context("some lines are lost")),
+            (Ok(()), _) if abandoned > 0 => {
+                bail!("{abandoned} messages were lost with peers that left")
             }
-            None => Ok(()),
+            (result, _) => result,
         }
+    }
+
+    fn finish_sending(&mut self) -> Result<()> {
+        let patience = Some(self.patience);
+        self.until_ready(|socket, _| socket.flush(patience))
     }
 
     pub fn send_line(&mut self) -> Result<()> {
@@ -164,7 +179,8 @@ impl Terminal {
                 let mut items = [self.signals.as_fd(), input.get_ref().as_fd()]
                     .map(|fd| Item::descriptor(fd, Ready::READ));
                 if mq::poll(&mut items, None).is_err() || self.stop.load(Ordering::Relaxed) {
-                    return Err(Finished.into());
+                    self.input = None;
+                    return Ok(None);
                 }
             }
             let mut buffered = input.fill_buf()?;
@@ -211,6 +227,10 @@ impl Terminal {
             }
         }
     }
+}
+
+fn unless_finished(result: Result<()>) -> Result<()> {
+    result.or_else(|error| if error.is::<Finished>() { Ok(()) } else { Err(error) })
 }
 
 fn flags(waits: bool) -> Flags {
