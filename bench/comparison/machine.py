@@ -11,6 +11,7 @@ from pathlib import Path
 
 Figures = dict[str, float]
 
+BENCH = Path(__file__).resolve().parent.parent
 PATIENCE = 300
 
 
@@ -23,15 +24,19 @@ class Machine:
         self.quick = quick
         self.program = farlane
         self.scratch = scratch
-        self._limits = scratch / "limits"
         self._cpus = [str(cpu) for cpu in sorted(os.sched_getaffinity(0))[:2]]
         self._ports = count(20_000)
         self._environment = {**os.environ, "FARLANE_RUNTIME_DIR": str(scratch)}
         self._environment.pop("FARLANE_LANE", None)
         if len(self._cpus) < 2:
             raise Failure("it takes two processors")
-        source = Path(__file__).parent.parent / "limits.c"
-        self.run(["cc", "-O2", "-Wall", "-Werror", "-o", str(self._limits), str(source)])
+
+    def compiled(self, name: str, *flags: str) -> str:
+        """One of the C programs in bench/."""
+        program, source = self.scratch / name, BENCH / f"{name}.c"
+        if not program.exists():
+            self.run(["cc", "-O2", "-Wall", "-Werror", "-o", str(program), str(source), *flags])
+        return str(program)
 
     def run(self, command: Sequence[str], variables: Mapping[str, str] | None = None) -> str:
         environment = {**self._environment, **(variables or {})}
@@ -51,15 +56,15 @@ class Machine:
         return {figure["name"]: figure["value"] for figure in map(json.loads, output.splitlines())}
 
     def limit(self, test: str) -> Figures:
-        lines = self.run([str(self._limits), test, *self._cpus]).splitlines()
+        lines = self.run([self.compiled("limits"), test, *self._cpus]).splitlines()
         return {name: float(value) for name, value in map(str.split, lines)}
 
     def port(self) -> str:
         return str(next(self._ports))
 
-    def on_core(self, core: int, command: Sequence[str]) -> list[str]:
-        """Clients have core 0, and servers core 1."""
-        return ["taskset", "-c", self._cpus[core], *command]
+    def on_core(self, core: int | None, command: Sequence[str]) -> list[str]:
+        """Clients have core 0, and servers core 1. `None` is both."""
+        return ["taskset", "-c", ",".join(self._cpus) if core is None else self._cpus[core], *command]
 
     @contextmanager
     def serving(

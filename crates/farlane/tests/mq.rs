@@ -72,7 +72,7 @@ fn a_sender_outwaits_a_worker_that_takes_only_some() {
     let printed =
         sh("seq 5000 | farlane mq push --bind ipc://jobs --timeout 1s 2>error & sender=$!
         farlane mq pull --connect ipc://jobs --count 1
-        wait $sender || grep -c lost error");
+        wait $sender || grep -c 'no peer was ready' error");
     assert_eq!(printed, "1\n1\n");
 }
 
