@@ -1,13 +1,15 @@
 //! What the sockets of one program share: `inproc://` names, and a thread that covers for them.
 
 use std::fmt;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
+use std::time::Duration;
 
 use farlane_fabric::Lane;
 use farlane_fabric::parts::{self, Baton, Generation, lock};
 use rustix::io::Errno;
+use rustix::thread::futex;
 use slab::Slab;
 
 use crate::engine::Engine;
@@ -37,9 +39,9 @@ pub(crate) struct Shared {
     pub names: Names,
     pub helper: Helper,
     pub generation: Generation,
-    /// Those that are open, or still sending; and what tells that there are none.
+    /// Those that are open, or still sending; and a futex that is 0 while there are none.
     pub sockets: Mutex<Slab<Arc<Cell>>>,
-    emptied: Condvar,
+    has_sockets: AtomicU32,
     is_shut_down: AtomicBool,
 }
 
@@ -63,7 +65,7 @@ impl Context {
             helper: Helper::new()?,
             generation: Generation::current(),
             sockets: Mutex::default(),
-            emptied: Condvar::new(),
+            has_sockets: AtomicU32::new(0),
             is_shut_down: AtomicBool::new(false),
         });
         let helped = shared.clone();
@@ -86,7 +88,22 @@ impl Context {
     /// Shuts it down, and waits until its sockets have been dropped and have finished sending.
     pub fn terminate(self) {
         self.shutdown();
-        self.0.shared.wait_until_empty();
+        while self.wait(Duration::MAX).is_err() {}
+    }
+
+    /// Waits until its sockets have been dropped and have finished sending. It says
+    /// [`Error::NotReady`] after `timeout`, and [`Error::Interrupted`] if a signal comes.
+    pub fn wait(&self, timeout: Duration) -> Result<()> {
+        let Shared { generation, has_sockets, .. } = &*self.0.shared;
+        let timeout = parts::timespec(timeout);
+        while generation.is_current() && has_sockets.load(Ordering::Acquire) != 0 {
+            match futex::wait(has_sockets, futex::Flags::PRIVATE, 1, Some(&timeout)) {
+                Err(Errno::TIMEDOUT) => return Err(Error::NotReady),
+                Err(Errno::INTR) => return Err(Error::Interrupted),
+                _ => {}
+            }
+        }
+        Ok(())
     }
 
     pub(crate) fn shared(&self) -> &Shared {
@@ -112,6 +129,7 @@ impl Context {
             slot,
         });
         sockets.insert(cell.clone());
+        shared.has_sockets.store(1, Ordering::Relaxed);
         Ok(cell)
     }
 }
@@ -123,14 +141,10 @@ impl Shared {
         if sockets.get(slot).is_some_and(|other| Arc::ptr_eq(other, cell)) {
             self.helper.schedule(slot, None);
             sockets.remove(slot);
-            self.emptied.notify_all();
-        }
-    }
-
-    fn wait_until_empty(&self) {
-        if self.generation.is_current() {
-            let empty = self.emptied.wait_while(lock(&self.sockets), |sockets| !sockets.is_empty());
-            drop(empty.unwrap_or_else(PoisonError::into_inner));
+            if sockets.is_empty() {
+                self.has_sockets.store(0, Ordering::Release);
+                let _ = futex::wake(&self.has_sockets, futex::Flags::PRIVATE, i32::MAX as u32);
+            }
         }
     }
 }

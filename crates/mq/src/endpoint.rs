@@ -33,7 +33,7 @@ impl Place {
         let (host, port) = text.rsplit_once(':').ok_or("write tcp://HOST:PORT")?;
         let host = host.strip_prefix('[').and_then(|host| host.strip_suffix(']')).unwrap_or(host);
         let fits = |c: char| c.is_ascii_alphanumeric() || ".-_:%".contains(c);
-        if host != "*" && (host.is_empty() || !host.chars().all(fits)) {
+        if host != "*" && !((1..=255).contains(&host.len()) && host.chars().all(fits)) {
             return Err("the host is no name, address or *");
         }
         let port = if port == "*" { Ok(0) } else { port.parse() };

@@ -72,7 +72,7 @@ pub use kind::Kind;
 pub use kind::sockets::*;
 pub use message::{Message, Origin};
 pub use monitor::{Counts, Event, Failure, Happened, Monitor, Violation};
-pub use options::{Network, Options, Security};
+pub use options::{Filter, Network, Options, Security};
 pub use poll::{Item, Ready, poll};
 pub use proxy::Proxy;
 pub use socket::{Flags, Loan, Socket};

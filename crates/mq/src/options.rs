@@ -1,6 +1,8 @@
 //! The settings of a socket.
 
 use std::fmt;
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
 use std::time::Duration;
 
 use crate::limits::{MARK, MAX_IDENTITY, MAX_MESSAGE, RECEIVE_BYTES, SEND_BYTES};
@@ -117,6 +119,28 @@ pub struct Network {
     pub keepalive_count: Option<u32>,
     /// `TCP_USER_TIMEOUT`.
     pub retransmit_timeout: Option<Duration>,
+    /// The SOCKS5 proxy through which `tcp://` connects, as `[SOURCE:PORT;]HOST:PORT`, unless it is
+    /// empty. Such a connection never moves.
+    pub socks: String,
+    /// Which of the connections that a bind accepts are kept.
+    pub filter: Option<Filter>,
+}
+
+/// Judges a connection by its kernel socket, before a byte is read. The socket waits meanwhile.
+#[derive(Clone)]
+pub struct Filter(pub(crate) Arc<dyn Fn(BorrowedFd) -> bool + Send + Sync>);
+
+impl Filter {
+    /// One that keeps a connection if `admits` says so.
+    pub fn new(admits: impl Fn(BorrowedFd) -> bool + Send + Sync + 'static) -> Self {
+        Self(Arc::new(admits))
+    }
+}
+
+impl fmt::Debug for Filter {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("Filter(..)")
+    }
 }
 
 /// One of ZMTP's mechanisms, and this end's side of it. Either side may bind.

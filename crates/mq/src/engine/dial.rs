@@ -20,6 +20,8 @@ use crate::{Error, Failure, Happened, Kind, Options, Result};
 
 pub(super) struct Dial {
     endpoint: Endpoint,
+    /// Where the peer is, if `endpoint` is only a proxy's.
+    pub beyond: Option<Place>,
     /// The attempts that have failed since one last got through its handshake.
     pub failures: u32,
 }
@@ -36,6 +38,12 @@ impl Engine {
             return Ok(());
         }
         let options = self.options.clone();
+        let (endpoint, beyond) = match (endpoint, options.network.socks.as_str()) {
+            (Endpoint::Tcp { place, .. }, proxy) if !proxy.is_empty() => {
+                (format!("tcp://{proxy}").parse()?, Some(place))
+            }
+            (endpoint, _) => (endpoint, None),
+        };
         if options.peer_identity.is_some() {
             self.options = Arc::new(Options { peer_identity: None, ..Options::clone(&options) });
         }
@@ -51,7 +59,7 @@ impl Engine {
             self.link(id, Carrier::Fabric(line), true);
         }
         let is_far = matches!(endpoint, Endpoint::Far(_));
-        self.dials.insert(id, Dial { endpoint, failures: 0 });
+        self.dials.insert(id, Dial { endpoint, beyond, failures: 0 });
         if !is_immediate {
             self.pattern.add(id, &mut self.pipes);
             self.announce();

@@ -9,6 +9,7 @@ use farlane_fabric::{ConnectionId, Info, Lane};
 use rustix::io::Errno;
 use rustix::net::{self, sockopt};
 
+use super::dial::Dial;
 use super::{Engine, Phase, Timer, Token};
 use crate::limits::{MAX_COMMAND, MAX_MESSAGE};
 use crate::link::inproc::Hello;
@@ -57,7 +58,10 @@ impl Engine {
             if Some(net::getsockname(socket)?) == net::getpeername(socket)? {
                 return Err(Errno::CONNREFUSED.into());
             }
-            self.begin(id, None);
+            match self.dials.get(&id) {
+                Some(Dial { beyond: Some(_), .. }) => self.greet_proxy(id),
+                _ => self.begin(id, None),
+            }
         }
         Ok(())
     }

@@ -1,7 +1,7 @@
 //! Binding, and accepting peers.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::os::unix::fs::{DirBuilderExt, FileTypeExt, MetadataExt};
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -58,12 +58,14 @@ impl Drop for SocketFile {
 }
 
 impl Engine {
-    /// Gives the endpoint as it is bound.
-    pub fn bind(&mut self, text: &str) -> Result<Arc<str>> {
+    /// Gives the endpoint as it is bound. It may have been `given` a socket that listens there.
+    pub fn bind(&mut self, text: &str, given: Option<BorrowedFd>) -> Result<Arc<str>> {
         let asked: Endpoint = text.parse()?;
         // Only a connect can name its peer.
         let options = Arc::new(Options { peer_identity: None, ..Options::clone(&self.options) });
+        let failed = |errno| Error::system(format!("bind {text}"), errno);
         let opened = match &asked {
+            _ if let Some(listener) = given => adopt(listener, &asked).map_err(failed),
             Endpoint::Inproc(name) => return self.bind_inproc(name, options),
             Endpoint::Far(_) => {
                 let listening = self.fabric()?.listen(text);
@@ -72,10 +74,8 @@ impl Engine {
             Endpoint::Tcp { source: Some(_), .. } => {
                 Err(Error::invalid(format!("bad endpoint {text:?}: only a connect has a source")))
             }
-            Endpoint::Tcp { place, .. } => bind_tcp(place, &options.network)
-                .map_err(|errno| Error::system(format!("bind {text}"), errno)),
-            Endpoint::Ipc(path) => bind_ipc(path, &options.network)
-                .map_err(|errno| Error::system(format!("bind {text}"), errno)),
+            Endpoint::Tcp { place, .. } => bind_tcp(place, &options.network).map_err(failed),
+            Endpoint::Ipc(path) => bind_ipc(path, &options.network).map_err(failed),
         };
         let (door, endpoint) = opened.inspect_err(|error| {
             let errno = if let Error::System { errno, .. } = error { *errno } else { libc::EINVAL };
@@ -142,6 +142,9 @@ impl Engine {
         // A peer that has reset its connection has no address, and has left nothing.
         let Ok(far) = net::getpeername(&socket) else { return };
         let far = far.and_then(|far| SocketAddr::try_from(far).ok());
+        if options.network.filter.as_ref().is_some_and(|filter| !filter.0(socket.as_fd())) {
+            return self.tell(&endpoint, None, Happened::AcceptFailed(libc::EACCES));
+        }
         let tuned = match far {
             Some(_) => kernel::tune_tcp(socket.as_fd(), &options.network),
             None => kernel::set_buffers(socket.as_fd(), &options.network),
@@ -208,6 +211,21 @@ fn bind_tcp(place: &Place, network: &Network) -> Result<(Door, String), Errno> {
     net::listen(&socket, network.backlog.unwrap_or(i32::MAX))?;
     let bound = SocketAddr::try_from(net::getsockname(&socket)?)?;
     Ok((Door::Kernel { socket, _file: None }, format!("tcp://{bound}")))
+}
+
+fn adopt(listener: BorrowedFd, asked: &Endpoint) -> Result<(Door, String), Errno> {
+    let bound = net::getsockname(listener)?;
+    let endpoint = match asked {
+        _ if !sockopt::socket_acceptconn(listener)? => return Err(Errno::INVAL),
+        Endpoint::Tcp { .. } => format!("tcp://{}", SocketAddr::try_from(bound)?),
+        Endpoint::Ipc(path) if bound.address_family() == AddressFamily::UNIX => {
+            format!("ipc://{path}")
+        }
+        _ => return Err(Errno::AFNOSUPPORT),
+    };
+    let socket = PrivateFd::open(|| rustix::io::fcntl_dupfd_cloexec(listener, 0))?;
+    rustix::io::ioctl_fionbio(&socket, true)?;
+    Ok((Door::Kernel { socket, _file: None }, endpoint))
 }
 
 pub(super) fn unix_address(path: &str) -> Result<SocketAddrUnix, Errno> {

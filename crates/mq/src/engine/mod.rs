@@ -1,7 +1,7 @@
 //! One socket's state, which the program's thread and the context's helper take turns to drive.
 //!
-//! `drive` has the waiting. A connection comes by `listen` or `dial`, passes through `greet` and
-//! `moving`, is served by `transfer`, and ends in `parting`.
+//! `drive` has the waiting. A connection comes by `listen`, or by `dial` and perhaps a `tunnel`. It
+//! passes through `greet` and `moving`, is served by `transfer`, and ends in `parting`.
 
 mod dial;
 mod drive;
@@ -11,6 +11,7 @@ mod listen;
 mod moving;
 mod parting;
 mod transfer;
+mod tunnel;
 mod watchdog;
 
 use std::collections::HashMap;

@@ -54,7 +54,7 @@ impl Engine {
                 self.tell_of(id, Happened::HandshakeFailed(failure.clone()));
                 self.tell_of(id, Happened::Closed);
             }
-            Some(Stage::Connecting) => self.tell_of(id, Happened::Closed),
+            Some(Stage::Connecting | Stage::Tunnel(_)) => self.tell_of(id, Happened::Closed),
             Some(Stage::Moving(_)) | None => {
                 self.tell_of(id, Happened::Disconnected(failure.clone()))
             }

@@ -139,6 +139,7 @@ impl Engine {
         let (connection, fabric) = self.pipes.connection(id);
         let most = match connection.setup.as_ref().map(|setup| &setup.stage) {
             Some(Stage::Connecting) => return self.check_connected(id).map(|()| false),
+            Some(Stage::Tunnel(_)) => return self.hear_proxy(id),
             Some(Stage::Approval(_)) => return self.check_approval(id),
             Some(Stage::Greeting(heard)) => GREETING - heard.len(),
             _ => READ_SHARED,

@@ -49,6 +49,8 @@ pub(crate) struct Setup {
 pub(crate) enum Stage {
     /// The carrier is not up yet.
     Connecting,
+    /// It is up as far as a SOCKS proxy, which has said this much.
+    Tunnel(Vec<u8>),
     /// With as much of the peer's as has come.
     Greeting(Vec<u8>),
     Commands,

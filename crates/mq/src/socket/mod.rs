@@ -6,7 +6,7 @@ mod topics;
 
 use std::fmt;
 use std::marker::PhantomData;
-use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -77,7 +77,14 @@ impl<R: Role> Socket<R> {
     /// | `inproc://NAME` | a name in this context |
     /// | `far://...` | an [address](farlane_fabric::Address) of the fabric, on any lane |
     pub fn bind(&mut self, endpoint: &str) -> Result<String> {
-        self.core.change(|engine| engine.bind(endpoint)).map(|bound| bound.to_string())
+        self.core.change(|engine| engine.bind(endpoint, None)).map(|bound| bound.to_string())
+    }
+
+    /// As [`bind`](Self::bind), on a kernel socket that listens at a `tcp://` or `ipc://` endpoint
+    /// already, such as one from systemd. It keeps a duplicate, and makes it non-blocking.
+    pub fn bind_with(&mut self, endpoint: &str, listener: impl AsFd) -> Result<String> {
+        let bound = self.core.change(|engine| engine.bind(endpoint, Some(listener.as_fd())));
+        bound.map(|bound| bound.to_string())
     }
 
     /// Connects to an endpoint that need not be bound yet, in the background, and again whenever the
@@ -96,7 +103,11 @@ impl<R: Role> Socket<R> {
     pub fn configure(&mut self, change: impl FnOnce(&mut Options)) -> Result<()> {
         let mut options = Options::clone(&*self.options()?);
         change(&mut options);
-        self.core.change(|engine| engine.configure(options))
+        // The linger time may still be set once the context has shut down.
+        let mut engine = self.core.engine()?;
+        let result = engine.configure(options);
+        engine.leave_changed();
+        result
     }
 
     /// Its settings.

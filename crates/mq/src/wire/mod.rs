@@ -1,9 +1,10 @@
-//! The bytes of ZMTP 3, and of what farlane adds to it.
+//! The bytes of ZMTP 3, of what farlane adds to it, and of SOCKS.
 
 pub(crate) mod command;
 pub(crate) mod frame;
 pub(crate) mod greeting;
 pub(crate) mod metadata;
+pub(crate) mod socks;
 
 /// Takes a string that has one byte of length before it.
 pub(crate) fn take_short<'a>(bytes: &mut &'a [u8]) -> Option<&'a [u8]> {

@@ -9,6 +9,7 @@ mod doctor;
 mod flags;
 mod mq;
 mod output;
+mod run;
 mod serve;
 mod share;
 mod stat;
@@ -62,6 +63,8 @@ enum Command {
     /// Send the lines of standard input on a ZeroMQ socket, and print what arrives
     #[command(subcommand)]
     Mq(mq::Pattern),
+    /// Run an unmodified ZeroMQ program, and its children, on farlane's sockets
+    Run(run::Flags),
     /// Make, list and revoke the credentials that admit peers on a network
     #[command(subcommand)]
     Auth(auth::Action),
@@ -153,12 +156,17 @@ fn start_logging(level: LevelFilter, fabric: LevelFilter) {
 const LIBFABRIC: [(&str, &str); 3] =
     [("FI_UNIVERSE_SIZE", "16"), ("FI_OFI_RXM_MSG_RX_SIZE", "128"), ("FI_MR_CACHE_MAX_COUNT", "0")];
 
-fn main() -> ExitCode {
+/// # Safety
+/// This is the only thread.
+unsafe fn tune_libfabric() {
     for (name, value) in LIBFABRIC.into_iter().filter(|(name, _)| std::env::var_os(name).is_none())
     {
-        // SAFETY: there is no other thread yet.
+        // SAFETY: so no other can be reading the environment.
         unsafe { std::env::set_var(name, value) };
     }
+}
+
+fn main() -> ExitCode {
     // DOCA gives `--json` and `-v` other meanings, so these commands have a parser of their own.
     let is_store = std::env::args_os().nth(1).is_some_and(|word| word == "store");
     let result = if std::env::args_os().any(auth::is_secret) {
@@ -166,6 +174,8 @@ fn main() -> ExitCode {
                     with --auth, or put its text in FARLANE_AUTH";
         Err(Misuse(text.into()).into())
     } else if is_store {
+        // SAFETY: there is no other thread yet.
+        unsafe { tune_libfabric() };
         store::run()
     } else {
         run(Flags::parse())
@@ -184,6 +194,11 @@ fn main() -> ExitCode {
 fn run(Flags { command, json, auth, verbose }: Flags) -> anyhow::Result<()> {
     // SAFETY: there is no other thread yet.
     unsafe { auth::choose(auth.as_deref()) };
+    // Another's program may have a use of its own for libfabric.
+    if !matches!(command, Command::Run(_)) {
+        // SAFETY: as above.
+        unsafe { tune_libfabric() };
+    }
     let level = if verbose { LevelFilter::DEBUG } else { LevelFilter::WARN };
     start_logging(level, level);
     let output = Output { json, interactive: io::stderr().is_terminal() };
@@ -194,6 +209,7 @@ fn run(Flags { command, json, auth, verbose }: Flags) -> anyhow::Result<()> {
         Command::Share(flags) => share::run(flags, output),
         Command::Cp(flags) => cp::run(flags, output),
         Command::Mq(pattern) => mq::run(pattern, output),
+        Command::Run(flags) => run::run(flags, verbose),
         Command::Auth(action) => auth::run(action, output),
         Command::Bench(suite) => bench::run(suite, output),
         Command::Doctor(flags) => doctor::run(*flags, output),

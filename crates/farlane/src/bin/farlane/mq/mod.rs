@@ -135,7 +135,7 @@ fn proxy(Endpoints(endpoints): &Endpoints, peers: Peers) -> Result<()> {
     });
     match Proxy::new(&mut front, &mut back).run() {
         // With that thread's context gone, dropping the sockets waits for them.
-        Err(Error::Terminated) => Ok(listener.join().unwrap_or_default()),
+        Err(Error::Terminated) => listener.join().or(Ok(())),
         result => Ok(result?),
     }
 }

@@ -1,0 +1,2 @@
+/* Older programs look here for what is now in zmq.h. */
+#include "zmq.h"

@@ -1,0 +1,97 @@
+"""libzmq's own test programs, from Debian's source package, and pyzmq's suite."""
+
+import os
+import re
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from conftest import BUILD, CACHE, check, excused, isolated
+
+# They test what is absent here, or the draft interface.
+ABSENT = """
+    fuzzer tipc vmci gssapi ws_transport wss_transport
+    app_meta channel client_server dgram disconnect_msg hello_msg peer radio_dish reconnect_options
+    router_notify scatter_gather thread_safe xpub_manual_last_value
+""".split()
+
+PLATFORM = "LINUX IPC CURVE UIO SO_PEERCRED SO_BINDTODEVICE".split()
+
+
+def fetch_source(place):
+    """Apt is given lists of its own, since a machine seldom has those of the sources."""
+    binaries = check("apt-get", "indextargets", "--format=$(REPO_URI) $(RELEASE)", "Origin: Debian")
+    sources = {f"deb-src {it} main\n" for it in binaries.splitlines() if "-" not in it.split()[1]}
+    (place / "lists/partial").mkdir(parents=True)
+    (place / "sources.list").write_text("".join(sources))
+    apt = ["apt-get", "-qq", "-o", f"Dir::Etc::SourceList={place}/sources.list"]
+    apt += ["-o", "Dir::Etc::SourceParts=/dev/null", "-o", f"Dir::State::Lists={place}/lists"]
+    apt += ["-o", f"Dir::Cache={place}"]
+    check(*apt, "update")
+    check(*apt, "source", "zeromq3", cwd=place)
+    return next(place.glob("zeromq3-*/"))
+
+
+def build(source, programs):
+    """They link the system's libzmq, as any program that is not rebuilt does."""
+    defines = [f"#define ZMQ_HAVE_{it}\n" for it in PLATFORM] + ["#define ZMQ_USE_TWEETNACL\n"]
+    (source / "src/platform.hpp").write_text("".join(defines))
+    flags = ["-w", "-pthread", "-Iexternal/unity", "-Isrc"]
+    # The test of CURVE plays a client with these parts of libzmq.
+    parts = ["src/clock.cpp", "src/err.cpp", "src/random.cpp", "src/tweetnacl.c"]
+    parts += ["external/unity/unity.c", *source.glob("tests/testutil*.cpp")]
+    check("gcc", *flags, "-c", *parts, cwd=source)
+    check("ar", "rc", "support.a", *source.glob("*.o"), cwd=source)
+
+    def compile_one(file):
+        # These two are of the draft calls that the library has.
+        is_draft = file.stem in ("test_poller", "test_msg_init")
+        draft = ["-DZMQ_BUILD_DRAFT_API", f"-L{BUILD}"] if is_draft else []
+        output = programs / file.stem
+        check("g++", *flags, *draft, file, "support.a", "-lzmq", "-o", output, cwd=source)
+
+    files = source.glob("tests/test_*.cpp")
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        list(pool.map(compile_one, [it for it in files if not it.stem.endswith(tuple(ABSENT))]))
+
+
+@pytest.fixture(scope="session")
+def programs():
+    place = CACHE / "libzmq"
+    if not (place / "built").exists():
+        shutil.rmtree(place, ignore_errors=True)
+        (place / "programs").mkdir(parents=True)
+        build(fetch_source(place), place / "programs")
+        (place / "built").touch()
+    return sorted((place / "programs").iterdir())
+
+
+def failures(program, lane):
+    done = isolated(program, lane=lane)
+    cases = re.findall(r":(\w+):FAIL", done.stdout)
+    # One that crashes or hangs has no summary, and no excuse.
+    has_ended = done.returncode == 0 or re.search(r"^\d+ Tests [1-9]", done.stdout, re.MULTILINE)
+    names = [f"{program.name}::{case}" for case in cases] if has_ended else [program.name]
+    return dict.fromkeys(names, done.stdout[-3000:])
+
+
+def test_libzmqs_programs_pass_but_for_those_in_the_manual(programs, lane):
+    assert len(programs) > 80
+    # They mostly sleep.
+    with ThreadPoolExecutor(4) as pool:
+        found = list(pool.map(lambda program: failures(program, lane), programs))
+    failed = {name: output for it in found for name, output in it.items()}
+    unexcused = failed.keys() - excused("libzmq's tests")
+    assert not unexcused, "\n".join(f"==== {name}\n{failed[name]}" for name in sorted(unexcused))
+    print(f"{found.count({})} of {len(programs)} programs passed whole")
+
+
+def test_pyzmqs_suite_passes_but_for_those_in_the_manual(lane):
+    chosen = "not mypy and not cython and not test_large_send"
+    suite = ["/usr/bin/python3", "-m", "pytest", "--pyargs", "zmq.tests", "-k", chosen]
+    done = isolated(*suite, "-q", "-rfE", "-p", "no:cacheprovider", lane=lane, timeout=600)
+    failed = set(re.findall(r"^(?:FAILED|ERROR) \S*::(\w+::\w+)", done.stdout, re.MULTILINE))
+    passed = re.search(r"(\d+) passed", done.stdout)
+    assert passed and failed <= excused("pyzmq's tests"), done.stdout[-20_000:]
+    assert int(passed[1]) + len(failed) >= 323, done.stdout[-2000:]
+    print(done.stdout.splitlines()[-1])
