@@ -379,6 +379,10 @@ int zmq_recviov(void *socket, struct iovec *parts, size_t *count, int flags); /*
 #ifdef ZMQ_BUILD_DRAFT_API
 #define ZMQ_HAVE_POLLER
 
+#define ZMQ_ZAP_ENFORCE_DOMAIN 93 /* it can only be 0 */
+#define ZMQ_LOOPBACK_FASTPATH 94  /* a hint for Windows */
+#define ZMQ_MULTICAST_LOOP 96     /* a hint for multicast */
+
 typedef struct zmq_poller_event_t {
     void *socket;
     zmq_fd_t fd;

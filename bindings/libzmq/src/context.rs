@@ -89,7 +89,7 @@ impl Context {
     }
 
     pub fn set(&self, option: c_int, value: c_int) -> Result<()> {
-        Errno::INVAL.unless(value >= 0)?;
+        Errno::INVAL.unless(value >= 0 || option == zmq::THREAD_NAME_PREFIX)?;
         let state = &mut *lock(&self.0);
         match option {
             zmq::IO_THREADS => state.defaults.io_threads = value,

@@ -226,7 +226,15 @@ extern "C" fn zmq_connect(socket: Handle<Socket>, endpoint: Text) -> c_int {
 extern "C" fn zmq_disconnect(socket: Handle<Socket>, endpoint: Text) -> c_int {
     status(|| {
         let (mut claim, endpoint) = (Claim::new(socket)?, endpoint.get()?);
-        claim.call(|socket| socket.disconnect(endpoint))
+        match claim.call(|socket| socket.disconnect(endpoint)) {
+            // libzmq reads no further than the scheme.
+            Err(Errno::INVAL)
+                if endpoint.strip_prefix("tcp://").is_some_and(|it| !it.is_empty()) =>
+            {
+                Err(Errno(libc::ENOENT))
+            }
+            outcome => outcome,
+        }
     })
 }
 

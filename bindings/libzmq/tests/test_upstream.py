@@ -67,7 +67,7 @@ def programs():
 
 
 def failures(program, lane):
-    done = isolated(program, lane=lane)
+    done = isolated(program, lane=lane, timeout=5 if program.name in excused("libzmq's tests") else 120)
     cases = re.findall(r":(\w+):FAIL", done.stdout)
     # One that crashes or hangs has no summary, and no excuse.
     has_ended = done.returncode == 0 or re.search(r"^\d+ Tests [1-9]", done.stdout, re.MULTILINE)

@@ -161,6 +161,7 @@ impl fmt::Display for Failure {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
             Self::Lost(libc::EPIPE) => f.write_str("the peer hung up"),
+            Self::Lost(libc::ECONNABORTED) => f.write_str("another peer has its place"),
             Self::Lost(libc::EFAULT) => f.write_str("PLAIN needs a ZAP handler, and there is none"),
             Self::Lost(errno) => io::Error::from_raw_os_error(*errno).fmt(f),
             Self::Violation(violation) => violation.fmt(f),

@@ -251,6 +251,7 @@ impl Claim {
             zmq::BINDTODEVICE => reply.text(&self.socket.options()?.network.device),
             zmq::AFFINITY => reply.exactly(&settings.affinity.to_ne_bytes()),
             zmq::MAXMSGSIZE => reply.exactly(&settings.max_part.to_ne_bytes()),
+            zmq::INVERT_MATCHING => reply.int(settings.number(option)? != 0),
             zmq::IPV4ONLY => reply.int(settings.number(zmq::IPV6)? == 0),
             // ZMTP carries tenths of a second.
             zmq::HEARTBEAT_TTL => reply.int(settings.number(option)? / 100 * 100),

@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-use farlane_mq::Kind::{self, Dealer, Pub, Req, Router, Stream, XPub};
+use farlane_mq::Kind::{self, Dealer, Pub, Rep, Req, Router, Stream, XPub};
 use farlane_mq::Options;
 
 use crate::abi::{Errno, Result, millis};
@@ -26,7 +26,7 @@ const FROM_1: RangeInclusive<c_int> = 1..=c_int::MAX;
 /// With -1 for never, for ever or the kernel's default.
 const OPTIONAL: RangeInclusive<c_int> = -1..=c_int::MAX;
 
-pub const NUMBERS: [Number; 40] = [
+pub const NUMBERS: [Number; 43] = [
     all(SNDHWM, FROM_0, 1000, |it, n| it.send_mark = n as usize),
     all(RCVHWM, FROM_0, 1000, |it, n| it.receive_mark = n as usize),
     all(SNDTIMEO, OPTIONAL, -1, |it, n| it.send_timeout = millis(n)),
@@ -42,7 +42,9 @@ pub const NUMBERS: [Number; 40] = [
     all(HANDSHAKE_IVL, FROM_0, 30_000, |it, n| it.handshake_timeout = unless_0(n)),
     all(HEARTBEAT_IVL, FROM_0, 0, |it, n| it.heartbeat = unless_0(n)),
     all(HEARTBEAT_TIMEOUT, FROM_0, -1, |it, n| it.heartbeat_timeout = millis(n)),
-    all(HEARTBEAT_TTL, 0..=6_553_599, 0, |it, n| it.heartbeat_ttl = millis(n).unwrap_or_default()),
+    all(HEARTBEAT_TTL, -99..=6_553_599, 0, |it, n| {
+        it.heartbeat_ttl = millis(n).unwrap_or_default()
+    }),
     // The kernel's sockets
     all(SNDBUF, OPTIONAL, -1, |it, n| it.network.send_buffer = n.try_into().ok()),
     all(RCVBUF, OPTIONAL, -1, |it, n| it.network.receive_buffer = n.try_into().ok()),
@@ -61,9 +63,13 @@ pub const NUMBERS: [Number; 40] = [
     all(RECOVERY_IVL, FROM_0, 10_000, |_, _| {}),
     all(MULTICAST_HOPS, FROM_1, 1, |_, _| {}),
     all(MULTICAST_MAXTPDU, FROM_1, 1500, |_, _| {}),
+    // Drafts that every libzmq has, and bindings read: two more hints, and one that must stay off.
+    all(MULTICAST_LOOP, ANY, 1, |_, _| {}),
+    all(LOOPBACK_FASTPATH, ANY, 0, |_, _| {}),
+    all(ZAP_ENFORCE_DOMAIN, 0..=0, 0, |_, _| {}),
     // Patterns
     only(&[Router], ROUTER_MANDATORY, |it, n| it.mandatory = n != 0),
-    only(&[Router], ROUTER_HANDOVER, |it, n| it.handover = n != 0),
+    only(&[Router, Rep], ROUTER_HANDOVER, |it, n| it.handover = n != 0),
     only(&[Router, Dealer, Req], PROBE_ROUTER, |it, n| it.probe = n != 0),
     only(&[Req], REQ_CORRELATE, |it, n| it.correlate = n != 0),
     only(&[Req], REQ_RELAXED, |it, n| it.relaxed = n != 0),

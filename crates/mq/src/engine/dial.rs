@@ -24,6 +24,8 @@ pub(super) struct Dial {
     pub beyond: Option<Place>,
     /// The attempts that have failed since one last got through its handshake.
     pub failures: u32,
+    /// One of them was cut off in its handshake, as a peer whose identity is taken is.
+    pub was_turned_away: bool,
 }
 
 impl Engine {
@@ -59,7 +61,7 @@ impl Engine {
             self.link(id, Carrier::Fabric(line), true);
         }
         let is_far = matches!(endpoint, Endpoint::Far(_));
-        self.dials.insert(id, Dial { endpoint, beyond, failures: 0 });
+        self.dials.insert(id, Dial { endpoint, beyond, failures: 0, was_turned_away: false });
         if !is_immediate {
             self.pattern.add(id, &mut self.pipes);
             self.announce();

@@ -13,7 +13,7 @@ use super::dial::Dial;
 use super::{Engine, Phase, Timer, Token};
 use crate::limits::{MAX_COMMAND, MAX_MESSAGE};
 use crate::link::inproc::Hello;
-use crate::link::{Carrier, Connection, Framing, Link, Note, Setup, Stage, kernel};
+use crate::link::{Carrier, Connection, Framing, Link, Setup, Stage, kernel};
 use crate::pipe::PipeId;
 use crate::pipe::credit::Receiving;
 use crate::queue::Queue;
@@ -198,9 +198,11 @@ impl Engine {
             connection.control.carrier.kernel().is_some_and(|socket| socket.has_hung_up);
         let (setup, mut reply) = (connection.setup(), Queue::default());
         let Stage::Approval(end) = &mut setup.stage else { unreachable!("the caller has looked") };
-        let has_gone = end.receive(&mut reply).iter().any(|note| matches!(note, Note::Bye));
+        // If the handler has gone, the handshake is left to time out. A peer that was cut off now
+        // would be back at once, and find nobody to object to it.
+        end.receive(&mut reply);
         if reply.is_empty() {
-            return if has_gone || has_hung_up { Err(Failure::HUNG_UP) } else { Ok(false) };
+            return if has_hung_up { Err(Failure::HUNG_UP) } else { Ok(false) };
         }
         setup.stage = Stage::Commands;
         let step = match zap::read_reply(&mut reply, &mut setup.origin)? {
@@ -235,7 +237,9 @@ impl Engine {
     /// Opens a connection whose lane is settled. If it has not moved, there may be a reason to tell.
     pub(super) fn finish_setup(&mut self, id: PipeId, reason: Option<String>) {
         self.timers.cancel(Timer::Stage(id));
-        self.dials.get_mut(&id).into_iter().for_each(|dial| dial.failures = 0);
+        if let Some(dial) = self.dials.get_mut(&id) {
+            (dial.failures, dial.was_turned_away) = (0, false);
+        }
         let pipe = &mut self.pipes[id];
         let options = pipe.options.clone();
         let connection = pipe.connection();

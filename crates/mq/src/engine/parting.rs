@@ -18,6 +18,7 @@ impl Engine {
     #[cold]
     pub(super) fn lose(&mut self, id: PipeId, failure: Failure) {
         let was_open = self.pipes[id].link.is_open();
+        let is_hopeless = failure.is_final() || self.is_forsaken(id);
         self.tell_of_loss(id, &failure);
         self.unlink(id);
         let pipe = &self.pipes[id];
@@ -28,7 +29,7 @@ impl Engine {
         if was_open && pipe.is_member && !self.is_closing() {
             self.pattern.notify(id, &mut self.pipes, &self.options);
         }
-        if !is_wanted || failure.is_final() || !self.redial(id) {
+        if !is_wanted || is_hopeless || !self.redial(id) {
             return self.remove(id);
         }
         match self.pipes[id].options.immediate {
@@ -36,6 +37,19 @@ impl Engine {
             false => self.pattern.note_room(id, &mut self.pipes),
         }
         self.announce();
+    }
+
+    /// Whether a pipe lingers only for a peer that turned it away, and has now gone. Under libzmq
+    /// that peer would have dropped the messages, so programs do not expect to wait for it.
+    fn is_forsaken(&mut self, id: PipeId) -> bool {
+        let is_lingering = self.is_closing() || self.pipes[id].is_leaving;
+        let Some(dial) = self.dials.get_mut(&id) else { return false };
+        let stage = match &self.pipes[id].link {
+            Link::Stream(connection) => connection.setup.as_ref().map(|setup| &setup.stage),
+            _ => Some(&Stage::Connecting),
+        };
+        dial.was_turned_away |= matches!(stage, Some(Stage::Commands));
+        is_lingering && dial.was_turned_away && matches!(stage, Some(Stage::Connecting))
     }
 
     fn tell_of_loss(&mut self, id: PipeId, failure: &Failure) {

@@ -11,6 +11,9 @@ use crate::pipe::{PipeId, Pipes};
 use crate::queue::Queue;
 use crate::wire::frame::MORE;
 
+/// The most newcomers that a peer goes ahead of, so that a crowd's cost grows only with its size.
+const OVERTAKEN: usize = 64;
+
 #[derive(Default)]
 pub(super) struct Balance {
     /// Those that may be able to take a message, in the order of their turns.
@@ -26,7 +29,12 @@ pub(super) struct Balance {
 impl Balance {
     pub fn enrol(&mut self, id: PipeId, pipes: &mut Pipes) {
         if pipes[id].is_member && !std::mem::replace(&mut pipes[id].in_rota, true) {
-            self.rota.push_back(id);
+            // Peers that come together take turns as they connected, whichever shook hands first.
+            let is_later = |&&other: &&PipeId| {
+                other > id && pipes.get(other).is_some_and(|it| it.sending.sent == 0)
+            };
+            let later = self.rota.iter().rev().take(OVERTAKEN).take_while(is_later).count();
+            self.rota.insert(self.rota.len() - later, id);
         }
         if !self.backlog.is_empty() {
             self.deal_backlog(pipes);
