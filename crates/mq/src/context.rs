@@ -50,6 +50,8 @@ pub(crate) struct Cell {
     pub engine: Baton<Engine>,
     /// The program holds the engine and is asleep in it. It will see to the watchdog on waking.
     pub asleep: AtomicBool,
+    /// How many times in a row the helper has found the engine held.
+    pub misses: AtomicU32,
     mailbox: Arc<Mailbox>,
     slot: usize,
 }
@@ -125,6 +127,7 @@ impl Context {
         let cell = Arc::new(Cell {
             engine: Baton::new(engine),
             asleep: AtomicBool::new(false),
+            misses: AtomicU32::new(0),
             mailbox,
             slot,
         });

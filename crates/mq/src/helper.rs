@@ -15,6 +15,9 @@ use crate::context::Shared;
 /// The alarm's token. A socket's is its slot.
 const ALARM: u64 = u64::MAX;
 
+/// How often the pause doubles between looks at a socket that the program has hold of.
+const DOUBLINGS: u32 = 6;
+
 pub(crate) struct Helper {
     /// It has the epoll set of each socket that is covered.
     pub reactor: Reactor,
@@ -92,10 +95,13 @@ impl Helper {
             return false;
         }
         let Some(mut turn) = cell.engine.borrow() else {
-            // The program is inside a call, and may leave it without setting a new time.
-            self.schedule(slot, Some(Instant::now() + HOLD));
+            // The program is inside a call, and may leave it without setting a new time. If it stays
+            // there it is waiting for a core, and looking in often would only take that from others.
+            let misses = cell.misses.fetch_add(1, Ordering::Relaxed).min(DOUBLINGS);
+            self.schedule(slot, Some(Instant::now() + HOLD * (1 << misses)));
             return false;
         };
+        cell.misses.store(0, Ordering::Relaxed);
         let engine = &mut *turn.value;
         if let Some(time) = engine.watchdog.take_over() {
             self.schedule(slot, Some(time));

@@ -139,6 +139,12 @@ impl Spinner {
         after
     }
 
+    /// Takes the threads that it has yielded to for its suppliers, and so for no hogs.
+    pub fn forgive(&mut self, now: Instant) {
+        (self.saved, self.respite) = (MOST_SAVED, RESPITE[0]);
+        self.resume_at = self.resume_at.min(now);
+    }
+
     pub fn note_sleep(&mut self) {
         self.slept = true;
         if self.skips == 0 {

@@ -8,7 +8,7 @@ use farlane_fabric::parts::{AWAY, Flag, HOLD, Reactor, Spinner};
 
 use super::{Engine, Phase};
 use crate::link::Link;
-use crate::{Error, Result};
+use crate::{Counts, Error, Result};
 
 /// How much work goes by between readings of the clock, in small messages.
 const ALLOWANCE: usize = 256;
@@ -43,6 +43,8 @@ pub(super) struct Rhythm {
     gave_at: Option<u64>,
     /// How many more waits give none, because the last did not pay.
     rests: u32,
+    /// The counts of those sent and received when a wait last went beyond its first looks.
+    at_long_wait: (u64, u64),
 }
 
 /// The end of a call's patience. The clock is read only if the call has to wait.
@@ -255,11 +257,22 @@ impl Engine {
         }
     }
 
+    /// Whether the last long wait was followed by a stream in memory. Then the threads that took the
+    /// core meanwhile were making it, and being woken ahead of them for each message would slow all.
+    fn has_had_a_batch(&mut self) -> bool {
+        let Counts { sent, received, .. } = self.pipes.counts;
+        let before = std::mem::replace(&mut self.rhythm.at_long_wait, (sent, received));
+        sent == before.0 && received - before.1 >= STREAM && self.pipes.active_sockets == 0
+    }
+
     #[inline(never)]
     fn wait_longer(&mut self, Waiting { deadline, spinner, asleep }: &mut Waiting) -> Result<()> {
         let mut now = Instant::now();
         let (is_immediate, deadline) = (deadline.is_immediate(), deadline.at(now));
         let (mut idle_since, woke_peer) = (now, self.pipes.woke_a_peer());
+        if self.has_had_a_batch() && !woke_peer {
+            spinner.forgive(now);
+        }
         let outcome = loop {
             let every = if spinner.crowded && !is_immediate { CHECK_BUSY } else { CHECK_IDLE };
             if now - self.checked_at >= every || self.pipes.are_parked() {

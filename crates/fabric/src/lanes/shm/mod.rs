@@ -177,6 +177,7 @@ impl Link for Shm {
         self.streak = 0;
         if self.consumer.consume(&self.incoming, count) {
             self.sharing.control.wake_peer();
+            self.woke_peer = true;
         }
     }
 
