@@ -118,6 +118,8 @@ impl Engine {
                 |body: &mut _, most: usize| stream.carrier.read(body, most.min(allowed), fabric);
             let frame = stream.decoder.fill(read)?;
             let has_read = frame.is_some() || stream.decoder.missing() < missing;
+            // Parts this large would fill a ring within a head start.
+            self.pipes.has_caught_up = false;
             frame.map_or(Ok(()), |frame| self.hear(id, Side::Data, frame))?;
             has_read
         } else {
