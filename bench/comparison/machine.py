@@ -64,7 +64,12 @@ class Machine:
 
     def on_core(self, core: int | None, command: Sequence[str]) -> list[str]:
         """Clients have core 0, and servers core 1. `None` is both."""
-        return ["taskset", "-c", ",".join(self._cpus) if core is None else self._cpus[core], *command]
+        return [
+            "taskset",
+            "-c",
+            ",".join(self._cpus) if core is None else self._cpus[core],
+            *command,
+        ]
 
     @contextmanager
     def serving(

@@ -161,7 +161,7 @@ impl State {
 /// A socket of farlane's that behaves as libzmq's does before any option is set.
 pub fn open(context: &mq::Context, kind: Kind) -> Result<mq::Socket> {
     let mut socket = mq::Socket::of_kind(context, kind)?;
-    socket.configure(|options| options.interruptible = true)?;
+    socket.configure(|it| (it.interruptible, it.network.leaves_file) = (true, true))?;
     monitor::watch(&mut socket, None)?;
     Ok(socket)
 }

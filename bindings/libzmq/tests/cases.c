@@ -44,6 +44,69 @@ static void a_signal_ends_every_wait(void)
     CHECK(zmq_close(pull) == 0 && zmq_close(push) == 0 && zmq_ctx_term(context) == 0);
 }
 
+static void a_stop_and_a_continue_end_no_wait(void)
+{
+    pid_t child = fork();
+    if (child == 0) {
+        hear(bound(context, ZMQ_PULL, TCP), "awake");
+        exit(0);
+    }
+    for (int i = 0; i < 10; i++)
+        CHECK(usleep(20000) == 0 && kill(child, i % 2 ? SIGCONT : SIGSTOP) == 0);
+    say(connected(context, ZMQ_PUSH, TCP), "awake");
+    await(child);
+}
+
+static void trickle(void *socket)
+{
+    while (zmq_send(socket, "", 0, 0) == 0)
+        usleep(10);
+}
+
+static void one_signal_ends_a_busy_proxy(void)
+{
+    void *pull = bound(context, ZMQ_PULL, TCP), *pub = open_socket(context, ZMQ_PUB);
+    zmq_threadstart(trickle, connected(context, ZMQ_PUSH, TCP));
+    struct itimerval once = {{0, 0}, {0, 100000}};
+    signal(SIGALRM, do_nothing);
+    for (int i = 0; i < 5; i++) {
+        CHECK(setitimer(ITIMER_REAL, &once, NULL) == 0);
+        FAILS(zmq_proxy(pull, pub, NULL), EINTR);
+    }
+}
+
+static void a_sender_can_finish_before_its_receiver_reads(void)
+{
+    enum { COUNT = 20000 };
+    pid_t child = fork();
+    if (child == 0) {
+        void *push = connected(context, ZMQ_PUSH, "ipc://jobs");
+        for (int i = 0; i < COUNT; i++)
+            say(push, "a small result");
+        exit(zmq_close(push) != 0 || zmq_ctx_term(context) != 0);
+    }
+    void *pull = bound(context, ZMQ_PULL, "ipc://jobs");
+    await(child);
+    for (int i = 0; i < COUNT; i++)
+        hear(pull, "a small result");
+    CHECK(zmq_close(pull) == 0 && unlink("jobs") == 0);
+}
+
+static void a_monitor_lasts_while_its_socket_lingers(void)
+{
+    void *push = open_socket(context, ZMQ_PUSH);
+    int events = ZMQ_EVENT_HANDSHAKE_SUCCEEDED | ZMQ_EVENT_MONITOR_STOPPED;
+    CHECK(zmq_socket_monitor(push, "inproc://events", events) == 0 && zmq_connect(push, TCP) == 0);
+    void *reader = connected(context, ZMQ_PAIR, "inproc://events");
+    say(push, "late");
+    CHECK(zmq_close(push) == 0);
+    hear(bound(context, ZMQ_PULL, TCP), "late");
+    uint16_t event;
+    CHECK(zmq_recv(reader, &event, 2, 0) == 6 && event == ZMQ_EVENT_HANDSHAKE_SUCCEEDED);
+    hear(reader, TCP);
+    CHECK(zmq_recv(reader, &event, 2, 0) == 6 && event == ZMQ_EVENT_MONITOR_STOPPED);
+}
+
 static void *waiting_socket;
 
 static void close_and_exit(int signal)
@@ -319,6 +382,10 @@ static const struct {
     void (*run)(void);
 } cases[] = {
     CASE(a_signal_ends_every_wait),
+    CASE(a_stop_and_a_continue_end_no_wait),
+    CASE(one_signal_ends_a_busy_proxy),
+    CASE(a_sender_can_finish_before_its_receiver_reads),
+    CASE(a_monitor_lasts_while_its_socket_lingers),
     CASE(a_signal_handler_may_close_everything),
     CASE(a_socket_that_is_closed_while_it_waits_goes_when_the_wait_ends),
     CASE(a_forked_child_cannot_harm_its_parents_sockets),

@@ -17,6 +17,9 @@ HERE = Path(__file__).parent
 # What comes from the package registries is kept here between runs.
 CACHE = TARGET / "judges"
 
+# The move to shared memory, on and off.
+LANES = ["shm", "tcp"]
+
 IS_FULL = os.environ.get("FARLANE_TEST_FULL") == "1"
 
 
@@ -27,7 +30,7 @@ def check(*command, **options):
 
 
 def isolated(*command, lane="", timeout=120, on_farlane=True):
-    """Runs a command in an empty directory, on a network of its own, and ends all that it starts."""
+    """Runs a command in an empty directory, on a network of its own, and ends what it left."""
     user = [] if os.geteuid() == 0 else ["--map-root-user"]
     unshare = ["unshare", *user, "--net", "--pid", "--mount-proc", "--kill-child"]
     # The shell stays as the first process, to which signals would not do what they usually do.
@@ -54,7 +57,6 @@ def excused(heading):
     return {name for cell in cells for name in re.findall(r"`([^`]+)`", cell)}
 
 
-@pytest.fixture(params=["shm", "tcp"])
+@pytest.fixture(params=LANES)
 def lane(request):
-    """The move to shared memory, on and off."""
     return request.param

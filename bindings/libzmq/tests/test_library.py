@@ -41,7 +41,9 @@ def test_the_header_agrees_with_libzmqs(tmp_path):
     macros = check("cc", "-dM", "-E", "-xc", "/usr/include/zmq.h")
     names = re.findall(r"^#define (ZMQ_\w+|EFSM|ETERM|EMTHREAD|ENOCOMPATPROTO) \S", macros, re.M)
     names = [name for name in names if name not in ("ZMQ_VERSION", "ZMQ_VERSION_PATCH")]
-    names += [f"{how}({it})" for how in ("sizeof", "_Alignof") for it in ("zmq_msg_t", "zmq_pollitem_t")]
+    names += [
+        f"{how}({it})" for how in ("sizeof", "_Alignof") for it in ("zmq_msg_t", "zmq_pollitem_t")
+    ]
     lines = "".join(f'printf("{name} %ld\\n", (long){name});' for name in names)
     (tmp_path / "show.c").write_text(f"#include <zmq.h>\nint main(void) {{ {lines} }}")
 
@@ -60,9 +62,10 @@ def test_the_header_agrees_with_libzmqs(tmp_path):
 
 
 def test_it_answers_right_and_wrong_calls_as_libzmq_does(compiled):
-    theirs, ours = (isolated(compiled("probe"), on_farlane=it) for it in (False, True))
+    probe = ["env", "FARLANE_VERBOSE=0", compiled("probe")]
+    theirs, ours = (isolated(*probe, on_farlane=it) for it in (False, True))
     assert theirs.returncode == ours.returncode == 0
-    lines = [[it for it in done.stdout.splitlines() if "farlane[" not in it] for done in (theirs, ours)]
+    lines = [done.stdout.splitlines() for done in (theirs, ours)]
     differences = list(difflib.unified_diff(*lines, n=1, lineterm=""))
     assert len(lines[0]) > 10_000 and not differences, "\n".join(differences[:200])
 

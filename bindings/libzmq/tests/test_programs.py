@@ -97,6 +97,15 @@ def test_the_command_takes_the_place_of_run_with_its_arguments_untouched():
     assert run.returncode == 7
 
 
+@pytest.mark.parametrize("trap", ["", "-"])
+def test_the_command_inherits_what_is_done_with_sigpipe(trap):
+    show = "grep SigIgn /proc/self/status"
+    plain, run = check(
+        "sh", "-c", f"trap '{trap}' PIPE; {show}; $0 run {show}", BUILD / "farlane"
+    ).splitlines()
+    assert plain == run
+
+
 def test_each_failure_names_its_remedy(tmp_path):
     def complaint(program, *arguments, **variables):
         command, variables = [program, "run", *arguments], {**os.environ, **variables}

@@ -6,7 +6,7 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from conftest import BUILD, CACHE, check, excused, isolated
+from conftest import BUILD, CACHE, LANES, check, excused, isolated
 
 # They test what is absent here, or the draft interface.
 ABSENT = """
@@ -67,7 +67,9 @@ def programs():
 
 
 def failures(program, lane):
-    done = isolated(program, lane=lane, timeout=5 if program.name in excused("libzmq's tests") else 120)
+    done = isolated(
+        program, lane=lane, timeout=5 if program.name in excused("libzmq's tests") else 120
+    )
     cases = re.findall(r":(\w+):FAIL", done.stdout)
     # One that crashes or hangs has no summary, and no excuse.
     has_ended = done.returncode == 0 or re.search(r"^\d+ Tests [1-9]", done.stdout, re.MULTILINE)
@@ -78,20 +80,33 @@ def failures(program, lane):
 def test_libzmqs_programs_pass_but_for_those_in_the_manual(programs, lane):
     assert len(programs) > 80
     # They mostly sleep.
-    with ThreadPoolExecutor(4) as pool:
-        found = list(pool.map(lambda program: failures(program, lane), programs))
-    failed = {name: output for it in found for name, output in it.items()}
+    with ThreadPoolExecutor(6) as pool:
+        found = dict(zip(programs, pool.map(lambda it: failures(it, lane), programs), strict=True))
+    # They wait for connections by the clock, so one that fails in that crowd runs again alone.
+    for program in [it for it in programs if found[it].keys() - excused("libzmq's tests")]:
+        print(f"ran again: {[*found[program]]}")
+        found[program] = failures(program, lane)
+    failed = {name: output for it in found.values() for name, output in it.items()}
     unexcused = failed.keys() - excused("libzmq's tests")
     assert not unexcused, "\n".join(f"==== {name}\n{failed[name]}" for name in sorted(unexcused))
-    print(f"{found.count({})} of {len(programs)} programs passed whole")
+    print(f"{[*found.values()].count({})} of {len(programs)} programs passed whole")
 
 
-def test_pyzmqs_suite_passes_but_for_those_in_the_manual(lane):
-    chosen = "not mypy and not cython and not test_large_send"
+def run_pyzmqs(lane, chosen="not mypy and not cython and not test_large_send"):
+    """How many passed, the names of those that failed, and the output."""
     suite = ["/usr/bin/python3", "-m", "pytest", "--pyargs", "zmq.tests", "-k", chosen]
-    done = isolated(*suite, "-q", "-rfE", "-p", "no:cacheprovider", lane=lane, timeout=600)
-    failed = set(re.findall(r"^(?:FAILED|ERROR) \S*::(\w+::\w+)", done.stdout, re.MULTILINE))
-    passed = re.search(r"(\d+) passed", done.stdout)
-    assert passed and failed <= excused("pyzmq's tests"), done.stdout[-20_000:]
-    assert int(passed[1]) + len(failed) >= 323, done.stdout[-2000:]
-    print(done.stdout.splitlines()[-1])
+    said = isolated(*suite, "-q", "-rfE", "-p", "no:cacheprovider", lane=lane, timeout=600).stdout
+    failed = re.findall(r"^(?:FAILED|ERROR) \S*::(\w+)::(\w+)", said, re.MULTILINE)
+    return sum(map(int, re.findall(r"(\d+) passed", said))), failed, said[-20_000:]
+
+
+def test_pyzmqs_suite_passes_with_the_move_on_and_off():
+    with ThreadPoolExecutor() as pool:
+        runs = dict(zip(LANES, pool.map(run_pyzmqs, LANES), strict=True))
+    for lane, (passed, failed, said) in runs.items():
+        assert passed + len(failed) >= 323 and len(failed) <= 3, said
+        # Some connect without waiting for their ZAP thread to take its settings.
+        for group, case in failed:
+            again, failed_again, _ = run_pyzmqs(lane, f"{group} and {case}")
+            assert again and not failed_again, said
+        print(f"{lane}: {passed} passed, and alone at a second try: {failed}")

@@ -1,6 +1,7 @@
 //! What the sockets of one program share: `inproc://` names, and a thread that covers for them.
 
 use std::fmt;
+use std::os::unix::thread::JoinHandleExt;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
@@ -157,7 +158,7 @@ impl Drop for Owner {
         let thread = self.thread.take().expect("it is dropped once");
         // A forked child has no such thread. The thread itself cannot wait for its own work, and a
         // panic should not wait for a peer that may never come.
-        let is_helper = || thread.thread().id() == std::thread::current().id();
+        let is_helper = || thread.as_pthread_t() == nix::sys::pthread::pthread_self();
         if !self.shared.generation.is_current() {
             return std::mem::forget(thread);
         }

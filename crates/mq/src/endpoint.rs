@@ -36,6 +36,8 @@ impl Place {
         if host != "*" && !((1..=255).contains(&host.len()) && host.chars().all(fits)) {
             return Err("the host is no name, address or *");
         }
+        // libzmq reads only the digits, and settings files have come to rely on that.
+        let port = port.trim_end().trim_end_matches('/');
         let port = if port == "*" { Ok(0) } else { port.parse() };
         Ok(Self {
             host: host.into(),

@@ -53,7 +53,7 @@ pub(crate) const PEER_LOANS: (usize, usize) = (crate::wire::frame::Whereabouts::
 /// The same for a whole socket.
 pub(crate) const SOCKET_LOANS: (usize, usize) = (256, 512 << 20);
 
-/// What a sender queues beyond a mark of [`MARK`] or more. It stands in for the kernel's buffers,
+/// What either end queues beyond a mark of [`MARK`] or more. It stands in for the kernel's buffers,
 /// which programs written for libzmq count on without knowing it.
 pub(crate) const SLACK: usize = 4 << 20;
 

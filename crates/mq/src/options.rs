@@ -122,6 +122,8 @@ pub struct Network {
     /// The SOCKS5 proxy through which `tcp://` connects, as `[SOURCE:PORT;]HOST:PORT`, unless it is
     /// empty. Such a connection never moves.
     pub socks: String,
+    /// The file of an `ipc://` endpoint stays when its socket goes, unless its name was `*`.
+    pub leaves_file: bool,
     /// Which of the connections that a bind accepts are kept.
     pub filter: Option<Filter>,
 }

@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use farlane_fabric::parts::{AWAY, Held, Reactor, Spinner, timespec};
+use nix::sys::signal::SigSet;
 use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
 
@@ -94,6 +95,15 @@ impl<'a> Item<'a> {
 /// A signal ends the wait if any of the sockets is [interruptible](crate::Options::interruptible), or
 /// if there is no socket.
 pub fn poll(items: &mut [Item], timeout: Option<Duration>) -> Result<usize> {
+    poll_masked(items, timeout, None)
+}
+
+/// With a `mask`, the kernel is always asked, and signals are blocked as that says while it is.
+pub(crate) fn poll_masked(
+    items: &mut [Item],
+    timeout: Option<Duration>,
+    mask: Option<&SigSet>,
+) -> Result<usize> {
     let (mut sockets, mut descriptors, mut spinner) = (Vec::new(), Vec::new(), None);
     for Item { source, wanted, ready } in items {
         *ready = Ready::empty();
@@ -111,7 +121,7 @@ pub fn poll(items: &mut [Item], timeout: Option<Duration>) -> Result<usize> {
         reactors.iter().map(|reactor| PollFd::from_borrowed_fd(reactor.as_fd(), PollFlags::IN));
     let foreign =
         descriptors.iter().map(|(fd, wanted, _)| PollFd::from_borrowed_fd(*fd, wanted.to_events()));
-    let mut round = Round { fds: own.chain(foreign).collect(), sockets };
+    let mut round = Round { fds: own.chain(foreign).collect(), sockets, mask };
     let result = round.wait(timeout, spinner);
     for ((.., ready), fd) in descriptors.iter_mut().zip(&round.fds[round.sockets.len()..]) {
         **ready = Ready::from_events(fd.revents());
@@ -131,6 +141,7 @@ struct Round<'a> {
     sockets: Vec<Polled<'a>>,
     /// The sockets' epoll sets, and then the program's descriptors.
     fds: Vec<PollFd<'a>>,
+    mask: Option<&'a SigSet>,
 }
 
 impl Round<'_> {
@@ -139,7 +150,7 @@ impl Round<'_> {
         timeout: Option<Duration>,
         mut spinner: Option<&mut Spinner>,
     ) -> Result<usize> {
-        let has_foreign = self.fds.len() > self.sockets.len();
+        let has_foreign = self.fds.len() > self.sockets.len() || self.mask.is_some();
         if let (count @ 1.., false) = (self.count(true)?, has_foreign) {
             return Ok(count);
         }
@@ -214,13 +225,13 @@ impl Round<'_> {
     /// Asks the kernel, and has the sockets take in what it or their timers have for them.
     fn ask(&mut self, timeout: Option<Duration>) -> Result<()> {
         let is_interruptible = |it: &Polled| it.engine.options.interruptible;
-        match rustix::event::poll(&mut self.fds, timeout.map(timespec).as_ref()) {
+        match ppoll(&mut self.fds, timeout, self.mask) {
             Err(Errno::INTR)
                 if self.sockets.is_empty() || self.sockets.iter().any(is_interruptible) =>
             {
                 return Err(Error::Interrupted);
             }
-            Ok(_) | Err(Errno::INTR) => {}
+            Ok(()) | Err(Errno::INTR) => {}
             Err(errno) => return Err(Error::system("poll", errno)),
         }
         let now = Instant::now();
@@ -231,6 +242,23 @@ impl Round<'_> {
         }
         Ok(())
     }
+}
+
+/// The C library's is a point of cancellation, and rustix has none with a mask.
+fn ppoll(
+    fds: &mut [PollFd],
+    timeout: Option<Duration>,
+    mask: Option<&SigSet>,
+) -> Result<(), Errno> {
+    const KERNEL_MASK: usize = 8;
+    let mut timeout = timeout.map(timespec);
+    let timeout = timeout.as_mut().map_or(std::ptr::null_mut(), std::ptr::from_mut);
+    let mask = mask.map_or(std::ptr::null(), std::ptr::from_ref);
+    // SAFETY: each of the three is null, or a local or borrowed value with the kernel's layout.
+    let count = unsafe {
+        libc::syscall(libc::SYS_ppoll, fds.as_mut_ptr(), fds.len(), timeout, mask, KERNEL_MASK)
+    };
+    if count < 0 { Err(Errno::from_raw_os_error(nix::errno::Errno::last_raw())) } else { Ok(()) }
 }
 
 impl fmt::Debug for Item<'_> {

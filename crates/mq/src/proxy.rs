@@ -1,7 +1,10 @@
 //! Passing messages between two sockets, both ways.
 
+use nix::sys::signal::{SigSet, SigmaskHow};
+
 use crate::kind::Role;
-use crate::{Error, Flags, Item, Kind, Message, Ready, Result, Socket, poll};
+use crate::poll::poll_masked;
+use crate::{Error, Flags, Item, Kind, Message, Ready, Result, Socket};
 
 /// How many messages go one way before the other has its turn.
 const BURST: usize = 1000;
@@ -47,6 +50,16 @@ impl<'a> Proxy<'a> {
 
     /// Runs until it is told to `TERMINATE`, or a call fails: with [`Error::Terminated`], for one.
     pub fn run(mut self) -> Result<()> {
+        // A busy proxy seldom sleeps, so signals are kept for when it asks the kernel.
+        let blocks = self.front.options()?.interruptible;
+        let mask =
+            blocks.then(|| SigSet::all().thread_swap_mask(SigmaskHow::SIG_BLOCK).ok()).flatten();
+        let outcome = self.serve(mask.as_ref());
+        let _ = mask.map(|mask| mask.thread_set_mask());
+        outcome
+    }
+
+    fn serve(&mut self, mask: Option<&SigSet>) -> Result<()> {
         let mut part = Message::new();
         loop {
             // A direction waits for a message while its far side has room, and else for that room.
@@ -65,7 +78,7 @@ impl<'a> Proxy<'a> {
             let back = self.back.as_mut().map(|socket| Item::socket(socket, wanted[1]));
             let mut items: Vec<_> = control.into_iter().chain(back).collect();
             items.push(Item::socket(self.front, wanted[0]));
-            poll(&mut items, None)?;
+            poll_masked(&mut items, None, mask)?;
             if items[0].ready().contains(Ready::READ) && !self.obey()? {
                 return Ok(());
             }

@@ -50,6 +50,7 @@ impl Settings {
             listener: None,
         };
         socket.configure(|options| options.max_part = settings.most)?;
+        settings.set_number(socket, zmq::RCVHWM, settings.number(zmq::RCVHWM)?)?;
         settings.set_number(socket, zmq::IPV6, defaults.ipv6.into())?;
         if !defaults.blocky || socket.options()?.linger.is_some() {
             settings.set_number(socket, zmq::LINGER, 0)?;

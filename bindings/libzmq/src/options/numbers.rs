@@ -7,6 +7,8 @@ use std::time::Duration;
 use farlane_mq::Kind::{self, Dealer, Pub, Rep, Req, Router, Stream, XPub};
 use farlane_mq::Options;
 
+use farlane_mq::limits::SEND_BYTES;
+
 use crate::abi::{Errno, Result, millis};
 use crate::zmq::*;
 
@@ -19,6 +21,9 @@ pub struct Number {
     pub apply: fn(&mut Options, c_int),
 }
 
+/// No option can raise it, so it is more than the sockets' own default.
+const RECEIVE_BYTES: usize = 1 << 30;
+
 const SWITCH: RangeInclusive<c_int> = 0..=1;
 const ANY: RangeInclusive<c_int> = c_int::MIN..=c_int::MAX;
 const FROM_0: RangeInclusive<c_int> = 0..=c_int::MAX;
@@ -27,8 +32,8 @@ const FROM_1: RangeInclusive<c_int> = 1..=c_int::MAX;
 const OPTIONAL: RangeInclusive<c_int> = -1..=c_int::MAX;
 
 pub const NUMBERS: [Number; 43] = [
-    all(SNDHWM, FROM_0, 1000, |it, n| it.send_mark = n as usize),
-    all(RCVHWM, FROM_0, 1000, |it, n| it.receive_mark = n as usize),
+    all(SNDHWM, FROM_0, 1000, |it, n| (it.send_mark, it.send_bytes) = mark(n, SEND_BYTES)),
+    all(RCVHWM, FROM_0, 1000, |it, n| (it.receive_mark, it.receive_bytes) = mark(n, RECEIVE_BYTES)),
     all(SNDTIMEO, OPTIONAL, -1, |it, n| it.send_timeout = millis(n)),
     all(RCVTIMEO, OPTIONAL, -1, |it, n| it.receive_timeout = millis(n)),
     all(LINGER, OPTIONAL, -1, |it, n| it.linger = millis(n)),
@@ -91,6 +96,11 @@ const fn all(
 
 const fn only(kinds: &'static [Kind], option: c_int, apply: fn(&mut Options, c_int)) -> Number {
     Number { option, values: FROM_0, default: 0, kinds, apply }
+}
+
+/// A mark, and the limit of bytes that goes with it. A program that asks for no mark gets neither.
+fn mark(messages: c_int, bytes: usize) -> (usize, usize) {
+    (messages as usize, if messages == 0 { isize::MAX as usize } else { bytes })
 }
 
 fn above_0(value: c_int) -> Option<u32> {

@@ -1,11 +1,11 @@
 //! The epoll set that a poller sleeps on.
 
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::time::Duration;
 
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
-use rustix::event::{EventfdFlags, Timespec, eventfd};
+use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 use rustix::io::Errno;
 use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags};
 
@@ -94,8 +94,23 @@ impl Reactor {
         room: &'a mut Readiness,
         timeout: Option<Duration>,
     ) -> Option<impl Iterator<Item = (u64, EventFlags)> + use<'a>> {
-        let (ready, _) = epoll::wait(&self.0, room, timeout.map(timespec).as_ref()).ok()?;
+        let millis =
+            timeout.map_or(-1, |it| it.min(LONGEST_WAIT).as_nanos().div_ceil(1_000_000) as i64);
+        let (fd, start, len) = (i64::from(self.0.as_raw_fd()), room.as_mut_ptr(), room.len());
+        // SAFETY: the kernel fills in no more events than there is room for, and says how many. The
+        // call is made here because rustix leaves its last argument unset, which valgrind reports.
+        let ready = unsafe {
+            let count = libc::syscall(libc::SYS_epoll_pwait, fd, start, len, millis, 0i64, 0i64);
+            room[..usize::try_from(count).ok()?].assume_init_ref()
+        };
         Some(ready.iter().map(|event| (event.data.u64(), event.flags)))
+    }
+
+    /// Waits for an event, and leaves it. `None` if a signal was handled first; unlike
+    /// [`wait`](Self::wait), it carries on when the process is stopped and continued.
+    pub fn sleep(&self, timeout: Option<Duration>) -> Option<()> {
+        let mut set = [PollFd::new(&self.0, PollFlags::IN)];
+        poll(&mut set, timeout.map(timespec).as_ref()).ok().map(drop)
     }
 }
 

@@ -295,7 +295,7 @@ impl Engine {
                 spinner.note_sleep();
                 let is_interrupted = self.sleep(now, deadline, asleep);
                 now = self.checked_at;
-                if is_interrupted && self.options.interruptible {
+                if is_interrupted {
                     break Err(Error::Interrupted);
                 }
             }
@@ -307,16 +307,18 @@ impl Engine {
         outcome
     }
 
-    /// True if a signal came.
+    /// True if it is interruptible, and a signal was handled.
     fn sleep(&mut self, now: Instant, deadline: Option<Instant>, asleep: &AtomicBool) -> bool {
         let until = self.park(now).into_iter().chain(deadline).min();
         asleep.store(true, Ordering::SeqCst);
-        let found = self.check(until.map(|until| until.saturating_duration_since(now)));
+        let timeout = until.map(|until| until.saturating_duration_since(now));
+        let is_interrupted = self.options.interruptible && self.reactor.sleep(timeout).is_none();
+        self.check(if self.options.interruptible { Some(Duration::ZERO) } else { timeout });
         asleep.store(false, Ordering::SeqCst);
         // The helper ignores a time that comes during the sleep, so it may have to be set again.
         self.checked_at = Instant::now();
         self.watchdog.expect_back(self.checked_at, AWAY);
-        found.is_none()
+        is_interrupted
     }
 
     /// Parks what it can, and says when there will be work that no descriptor tells of.

@@ -253,7 +253,7 @@ fn bind_ipc(path: &str, network: &Network) -> Result<(Door, String), Errno> {
         let _ = fs::remove_file(&path);
     }
     net::bind(&socket, &address)?;
-    let file = is_file.then(|| {
+    let file = (is_file && (is_wild || !network.leaves_file)).then(|| {
         let (inode, path) = (fs::symlink_metadata(&path)?.ino(), std::path::absolute(&path)?);
         Ok(SocketFile { path, inode, is_wild })
     });

@@ -272,7 +272,7 @@ impl Engine {
     pub fn close(&mut self) {
         self.unlisten_all();
         let deadline = self.linger_until();
-        (self.phase, self.outer) = (Phase::Closing(deadline), None);
+        self.phase = Phase::Closing(deadline);
         self.pattern.abandon_parts(&mut self.pipes);
         for id in self.pipes.ids() {
             self.pipes.counts.abandoned += self.pipes.skip_all(id);

@@ -307,6 +307,7 @@ impl Engine {
             return Ok(());
         }
         self.announce();
+        self.pipes.give_slack(id);
         Ok(self.pattern.note_arrivals(id, &mut self.pipes, &self.options)?)
     }
 

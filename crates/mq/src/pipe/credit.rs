@@ -2,7 +2,8 @@
 //!
 //! The receiver gives a *window* beyond what its program has taken. That is its receive mark. Where
 //! the mark is not meant exactly, the window grows while the program keeps up, so that a long
-//! round trip does not bound the rate.
+//! round trip does not bound the rate; and while what waits would fit in a kernel's buffers, so that
+//! a sender can finish and leave before its receiver reads.
 
 use crate::limits::{MARK, MAX_WINDOW};
 
@@ -54,6 +55,16 @@ impl Receiving {
     /// Takes a new mark, on the same connection.
     pub fn remark(&mut self, mark: usize, may_grow: bool) {
         *self = Self::new(mark, may_grow, self.base);
+    }
+
+    /// Widens a window that so many waiting messages fill, if its mark is not meant exactly.
+    #[inline(always)]
+    pub fn widen(&mut self, waiting: usize) -> bool {
+        let widens = waiting as u64 >= self.window && self.grows && self.window < MAX_WINDOW;
+        if widens {
+            self.window = (self.window * 2).min(MAX_WINDOW);
+        }
+        widens
     }
 
     /// Notes that a message was taken. True if it is time to [grant](Self::grant).

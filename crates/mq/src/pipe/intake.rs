@@ -6,7 +6,7 @@ use std::collections::VecDeque;
 
 use super::{PipeId, Pipes};
 use crate::Message;
-use crate::limits::{ALLOWANCE, ALLOWANCES};
+use crate::limits::{ALLOWANCE, ALLOWANCES, SLACK};
 use crate::link::Link;
 use crate::wire::command::Command;
 
@@ -114,6 +114,18 @@ impl Pipes {
                     return self.touch(id);
                 }
             }
+        }
+    }
+
+    /// Lets a farlane peer go on past the mark, as far as the kernel would let a libzmq peer.
+    #[inline(always)]
+    pub fn give_slack(&mut self, id: PipeId) {
+        let pipe = &mut self.slab[id.index as usize];
+        if pipe.sending.limit.is_some()
+            && pipe.inbox.queue.size() < SLACK / 2
+            && pipe.receiving.widen(pipe.inbox.queue.messages)
+        {
+            self.replenish(id);
         }
     }
 

@@ -144,7 +144,7 @@ impl<R: Role> Socket<R> {
     }
 
     /// Has its events shown to `observer` instead, on whichever thread finds them. The socket can do
-    /// nothing else meanwhile. The observer is dropped when the socket is.
+    /// nothing else meanwhile. The observer is dropped when the socket has finished sending.
     pub fn observe(&mut self, observer: impl FnMut(Event) + Send + 'static) -> Result<()> {
         let earlier = self.core.engine()?.observer.replace(Box::new(observer));
         drop(earlier);
@@ -278,9 +278,9 @@ impl Drop for Core {
             if !engine.has_closed() {
                 engine.watchdog.expect_back(Instant::now(), Duration::ZERO);
             }
-            (engine.has_closed(), engine.observer.take())
+            engine.has_closed()
         });
-        if closed.is_none_or(|(has_closed, _)| has_closed) {
+        if closed != Some(false) {
             self.context.shared().remove(&self.cell);
         }
     }

@@ -7,6 +7,7 @@ mod cp;
 mod demo;
 mod doctor;
 mod flags;
+mod guest;
 mod mq;
 mod output;
 mod run;

@@ -4,12 +4,11 @@ use std::env;
 use std::ffi::{OsStr, OsString};
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
-use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use farlane::Lane;
 
-use crate::Misuse;
+use crate::{Misuse, guest};
 
 const LIBRARY: &str = "libzmq.so";
 
@@ -40,12 +39,11 @@ pub fn run(Flags { library_dir, command }: Flags, verbose: bool) -> Result<()> {
         // SAFETY: there is no other thread.
         unsafe { crate::tune_libfabric() };
     }
-    let error = Command::new(&command[0])
-        .args(&command[1..])
+    let error = guest::command(&command)
         .envs([prepended("LD_PRELOAD", preloaded), prepended("LD_LIBRARY_PATH", directory)])
         .envs(verbose.then_some(("FARLANE_VERBOSE", "1")))
         .exec();
-    Err(error).with_context(|| format!("cannot run {:?}", command[0]))
+    guest::fail(&command, &error)
 }
 
 /// The program could only say that its first socket failed.
