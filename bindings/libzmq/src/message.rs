@@ -32,6 +32,9 @@ const OWN: u64 = u64::from_le_bytes(*b"\0zmq_msg");
 const LENT: u64 = OWN + 1;
 const SHARED: u64 = OWN + 2;
 
+/// One that is closed, and had more after it. libzmq still says so, and programs rely on that.
+const HAD_MORE: u64 = OWN + 3;
+
 type Room<'a> = Option<&'a mut MaybeUninit<Msg>>;
 type Release = unsafe extern "C" fn(data: *mut c_void, hint: *mut c_void);
 
@@ -155,8 +158,9 @@ extern "C" fn zmq_msg_init_data(
 extern "C" fn zmq_msg_close(message: Option<&mut Msg>) -> c_int {
     status(|| {
         let message = Msg::check(message)?;
+        let had_more = message.part.more();
         message.clear();
-        message.state = 0;
+        message.state = if had_more { HAD_MORE } else { 0 };
         Ok(())
     })
 }
@@ -208,15 +212,18 @@ extern "C" fn zmq_msg_size(message: Option<&Msg>) -> usize {
 
 #[unsafe(no_mangle)]
 extern "C" fn zmq_msg_more(message: Option<&Msg>) -> c_int {
-    Msg::check(message).is_ok_and(|message| message.part.more()).into()
+    let had_more = message.is_some_and(|message| message.state == HAD_MORE);
+    (had_more || Msg::check(message).is_ok_and(|message| message.part.more())).into()
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn zmq_msg_get(message: Option<&Msg>, property: c_int) -> c_int {
     answer(|| {
+        if property == zmq::MORE {
+            return Ok(zmq_msg_more(message));
+        }
         let Msg { part, state, .. } = Msg::check(message)?;
         match property {
-            zmq::MORE => Ok(part.more().into()),
             zmq::SHARED => Ok((*state == SHARED).into()),
             zmq::SRCFD => part.origin().and_then(|origin| origin.descriptor()).ok_or(Errno::INVAL),
             _ => Err(Errno::INVAL),

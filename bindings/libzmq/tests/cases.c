@@ -265,6 +265,19 @@ static void each_subscriber_may_write_on_its_own_message(void)
     FAILS(zmq_msg_close(&message), EFAULT);
 }
 
+static void a_closed_message_still_says_that_it_had_more(void)
+{
+    void *pull = bound(context, ZMQ_PULL, TCP), *push = connected(context, ZMQ_PUSH, TCP);
+    CHECK(zmq_send(push, "first", 5, ZMQ_SNDMORE) == 5);
+    say(push, "last");
+    for (int more = 1; more >= 0; more--) {
+        zmq_msg_t part;
+        CHECK(zmq_msg_init(&part) == 0 && zmq_msg_recv(&part, pull, 0) > 0);
+        CHECK(zmq_msg_close(&part) == 0);
+        CHECK(zmq_msg_more(&part) == more && zmq_msg_get(&part, ZMQ_MORE) == more);
+    }
+}
+
 static void a_poll_may_name_a_socket_twice(void)
 {
     void *left = bound(context, ZMQ_PAIR, "inproc://pair");
@@ -392,6 +405,7 @@ static const struct {
     CASE(a_socket_moves_between_threads),
     CASE(the_descriptor_tells_of_every_change_and_then_rests),
     CASE(each_subscriber_may_write_on_its_own_message),
+    CASE(a_closed_message_still_says_that_it_had_more),
     CASE(a_poll_may_name_a_socket_twice),
     CASE(a_monitor_keeps_events_for_a_reader_that_comes_late),
     CASE(a_raw_router_speaks_plain_tcp),

@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use farlane_fabric::limits::MAX_MESSAGE;
 use farlane_fabric::parts::{MemoryFile, Pages};
+use rustix::mm::{Advice, madvise};
 
 use super::{PipeId, Pipes};
 use crate::Message;
@@ -53,6 +54,8 @@ impl Buffer {
             .filter(|size| (LOAN_FROM..=MAX_MESSAGE).contains(size))?;
         let MemoryFile { file, mapping } =
             MemoryFile::new("farlane-message", size, Pages::default(), is_exclusive).ok()?;
+        // SAFETY: this changes no byte. It only takes the page faults in one go, which is faster.
+        let _ = unsafe { madvise(mapping.span().start().cast(), len, Advice::LinuxPopulateWrite) };
         let memory = Message::lendable(mapping);
         Some(Self { part: memory.prefix(len), unseated: Some((memory, file)) })
     }
