@@ -68,7 +68,7 @@ mod sys;
 pub mod tokio;
 mod wire;
 
-pub use address::{Address, DEFAULT_PORT};
+pub use address::{Address, DEFAULT_PORT, NODE};
 pub use blocking::{Connection, Listener, Notification, Publication, Remote};
 pub use domain::Domain;
 pub use error::{Error, Result};

@@ -19,11 +19,13 @@
 //! ```
 //!
 //! This crate re-exports [`farlane_fabric`], whose documentation is the place to start. The
-//! feature `tokio` adds async calls, and the features `mq` and `store` add ZeroMQ's sockets and
-//! volumes, as modules of those names. The default feature `command` builds the `farlane` command; a library user turns it off with
-//! `default-features = false`.
+//! feature `tokio` adds async calls, and the features `mq`, `store` and `lock` add ZeroMQ's sockets,
+//! volumes and locks, as modules of those names. The default feature `command` builds the `farlane`
+//! command; a library user turns it off with `default-features = false`.
 
 pub use farlane_fabric::*;
+#[cfg(feature = "lock")]
+pub use farlane_lock as lock;
 #[cfg(feature = "mq")]
 pub use farlane_mq as mq;
 #[cfg(feature = "store")]

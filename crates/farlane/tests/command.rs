@@ -229,6 +229,7 @@ fn the_demo_and_the_doctor_try_each_lane() {
             findings.iter().any(|it| it["name"] == format!("{lane} lane") && it["works"] == true)
         );
     }
+    assert!(steps.iter().any(|step| step["service"] == "lock" && step["lane"] == "shm"));
     assert_eq!(place.names("../run"), [""; 0]);
 }
 

@@ -34,6 +34,9 @@ pub enum ErrorKind {
     Malformed,
     /// The volume cannot be changed.
     ReadOnly,
+    /// The volume is bound to a lock, and the token is missing or is not the newest. This try changed
+    /// nothing; one before a broken connection may have.
+    Fenced,
     /// The disk or the target's memory is full. The request's own range may have changed in part.
     NoSpace,
     /// The disk failed this request.

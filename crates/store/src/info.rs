@@ -3,7 +3,7 @@
 use std::fmt;
 use std::ops::Range;
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::Error;
 use crate::error::printable;
@@ -60,6 +60,29 @@ pub struct VolumeInfo {
     pub queues: usize,
     /// Why it cannot be opened or flushed, if so.
     pub problem: Option<Error>,
+    /// The lock that it is bound to, if any.
+    pub fence: Option<Fence>,
+}
+
+/// What keeps a volume for the newest holder of a lock. See [`Node::fence`](crate::Node::fence).
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Fence {
+    /// The lock's name.
+    #[serde(deserialize_with = "printable")]
+    pub lock: String,
+    /// The highest token that the volume has been opened with, or 0. In JSON it is a string, which no
+    /// reader rounds.
+    #[serde(serialize_with = "to_digits", deserialize_with = "from_digits")]
+    pub mark: u64,
+}
+
+fn to_digits<S: Serializer>(mark: &u64, to: S) -> Result<S::Ok, S::Error> {
+    to.collect_str(mark)
+}
+
+fn from_digits<'de, D: Deserializer<'de>>(from: D) -> Result<u64, D::Error> {
+    String::deserialize(from)?.parse().map_err(serde::de::Error::custom)
 }
 
 /// Which parts of a range hold data. All else in it is holes, which read as zeros.

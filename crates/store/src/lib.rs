@@ -26,6 +26,7 @@
 //! | read and write with plain calls | [`Volume`] |
 //! | keep many requests in flight, with no copy | [`Queue`], [`Memory`], [`Request`] |
 //! | create, list, resize and remove volumes | [`Node`] |
+//! | keep a volume for the holder of a lock | [`Node::fence`], [`Options::token`] |
 //! | serve volumes | [`Target`] |
 //! | hold the network connection on behalf of this host's initiators | [`Bridge`] |
 //!
@@ -48,14 +49,12 @@ mod wire;
 pub use bridge::{Bridge, BridgeOptions};
 pub use crew::ThreadReport;
 pub use error::{Error, ErrorKind, Result};
-pub use info::{Map, Medium, VolumeInfo};
+pub use farlane_fabric::NODE;
+pub use info::{Fence, Map, Medium, VolumeInfo};
 pub use initiator::{Completion, Memory, Node, Options, Queue, Request, Volume};
 pub use target::{ServedFile, Target, TargetOptions};
 pub use volume::Cache;
 pub use wire::is_storage;
-
-/// The local name of this host's node, which is where `far:///NAME` finds volumes.
-pub const NODE: &str = ".node";
 
 fn random() -> u64 {
     getrandom::u64().expect("the kernel has random numbers")

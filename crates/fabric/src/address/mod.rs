@@ -19,6 +19,9 @@ pub const DEFAULT_PORT: u16 = 7460;
 
 const ESCAPED: &AsciiSet = &CONTROLS.add(b' ').add(b'%').add(b'?').add(b'&').add(b'#');
 
+/// The local name of this host's node, which is where `far:///` finds volumes and locks.
+pub const NODE: &str = ".node";
+
 const NO_SECRETS: &str =
     "an address is shown and logged, so it cannot hold a credential; put that in FARLANE_AUTH";
 
@@ -79,6 +82,12 @@ impl Address {
     /// The same, with `via=` a listener whose name is taken as it stands.
     pub fn with_via(self, listener: &str) -> Result<Self> {
         self.with_option(&format!("via={}", utf8_percent_encode(listener, ESCAPED)))
+    }
+
+    /// The same, but leading to this host's node if it names neither a host nor a listener.
+    pub fn or_node(self) -> Self {
+        let is_open = self.host.is_none() && self.via.is_none();
+        if is_open { Self { via: Some(NODE.into()), ..self } } else { self }
     }
 
     /// The name of the socket that a local address leads to.

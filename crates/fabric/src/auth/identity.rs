@@ -28,16 +28,19 @@ pub enum Resource {
     Region,
     /// The names under which the holder may itself answer on the network.
     Serve,
+    /// A node's locks. To read one is to take it shared.
+    Lock,
 }
 
 impl Resource {
-    const ALL: [Self; 3] = [Self::Volume, Self::Region, Self::Serve];
+    const ALL: [Self; 4] = [Self::Volume, Self::Region, Self::Serve, Self::Lock];
 
     fn name(self) -> &'static str {
         match self {
             Self::Volume => "volume",
             Self::Region => "region",
             Self::Serve => "serve",
+            Self::Lock => "lock",
         }
     }
 }

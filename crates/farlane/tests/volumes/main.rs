@@ -1,4 +1,4 @@
-//! Volumes between real processes: the library as the initiator, and the command as the rest.
+//! Volumes and locks between real processes: the library as the initiator, and the command as the rest.
 //!
 //! ```text
 //! cargo test -p farlane --test volumes [FILTER]
@@ -10,12 +10,15 @@
 #[macro_use]
 mod harness;
 
+mod bank;
 mod bridge;
 mod copying;
 mod credentials;
 mod disks;
 mod doca;
 mod durability;
+mod fencing;
+mod locking;
 mod managing;
 mod protocol;
 mod requests;
@@ -36,15 +39,20 @@ const WAYS: &[Way] = &[
 ];
 
 fn main() -> std::process::ExitCode {
+    if let Some(status) = bank::play_role() {
+        return status;
+    }
     let once = [
+        bank::CASES,
         bridge::CASES,
         copying::CASES,
         credentials::CASES,
         disks::CASES,
         doca::CASES,
         durability::CASES,
+        locking::CASES,
         managing::CASES,
         protocol::CASES,
     ];
-    harness::main(WAYS, &[requests::CASES, restarts::CASES, tenants::CASES], &once)
+    harness::main(WAYS, &[fencing::CASES, requests::CASES, restarts::CASES, tenants::CASES], &once)
 }

@@ -7,7 +7,7 @@ use farlane_fabric::{Address, ConnectionId, Event, Info, Message, Poller};
 
 use super::{Memory, explain};
 use crate::outlet::Outlet;
-use crate::wire::control::{self, Draft, Origin, Request, Response};
+use crate::wire::control::{self, Draft, Origin, Pass, Request, Response};
 use crate::{Error, ErrorKind, Result, VolumeInfo, wire};
 
 /// Timers.
@@ -57,6 +57,7 @@ pub(super) struct Link {
     pub poller: Poller,
     pub outlet: Outlet,
     pub memory: Memory,
+    pub pass: Pass,
     address: Address,
     draft: Option<Draft>,
     origin: Origin,
@@ -76,6 +77,7 @@ impl Link {
             poller: Poller::new()?,
             outlet: Outlet::default(),
             memory: memory.clone(),
+            pass: Pass::default(),
             address,
             draft,
             origin: Origin { queue: crate::random(), generation: 0 },
@@ -209,7 +211,8 @@ impl Link {
         self.origin.generation += 1;
         let (name, draft, origin) = (self.address.name().into(), self.draft, self.origin);
         let id = self.volume.as_ref().filter(|_| draft.is_none()).map(|it| it.0.id.clone());
-        self.ask(&Request::Configure { name, id, draft, origin }, Phase::Configuring);
+        let pass = self.pass.clone();
+        self.ask(&Request::Configure { name, id, draft, origin, pass }, Phase::Configuring);
         Ok(())
     }
 

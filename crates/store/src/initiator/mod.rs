@@ -20,6 +20,7 @@ pub use queue::Queue;
 pub use request::{Completion, Request};
 pub use volume::Volume;
 
+use crate::wire::control::Pass;
 use crate::{Error, ErrorKind, NODE, Result};
 
 /// An initiator's settings.
@@ -28,11 +29,16 @@ use crate::{Error, ErrorKind, NODE, Result};
 pub struct Options {
     timeout: Duration,
     reconnect: Duration,
+    pass: Pass,
 }
 
 impl Default for Options {
     fn default() -> Self {
-        Self { timeout: Duration::from_secs(5), reconnect: Duration::from_secs(30) }
+        Self {
+            timeout: Duration::from_secs(5),
+            reconnect: Duration::from_secs(30),
+            pass: Pass::default(),
+        }
     }
 }
 
@@ -51,6 +57,21 @@ impl Options {
     /// How long requests wait for a target that is gone to come back; by default 30 s.
     pub fn reconnect(mut self, patience: Duration) -> Self {
         self.reconnect = patience;
+        self
+    }
+
+    /// The token of the lock that the volume is [fenced](Node::fence) by.
+    ///
+    /// If it is the highest so far, then by the time that the volume is open it is the only one that
+    /// can change it, durably, and every older change has landed. With a lower one, it can only be read.
+    pub fn token(mut self, token: u64) -> Self {
+        self.pass.token = token;
+        self
+    }
+
+    /// The lock that the token is of. On a volume of another lock, the token then counts as none.
+    pub fn lock(mut self, name: impl Into<String>) -> Self {
+        self.pass.lock = Some(name.into());
         self
     }
 }
@@ -86,9 +107,7 @@ impl Deref for Memory {
 
 /// The address to dial. One that names neither a host nor a listener leads to this host's node.
 fn route(address: &str) -> Result<Address> {
-    let address: Address = address.parse()?;
-    let is_local = address.host().is_none() && address.via().is_none();
-    Ok(if is_local { address.with_via(NODE)? } else { address })
+    Ok(address.parse::<Address>()?.or_node())
 }
 
 /// Explains a failure to connect in terms of nodes, where the fabric would speak of listeners.

@@ -58,6 +58,17 @@ impl Node {
         }
     }
 
+    /// Binds a volume to a lock. From then on only whoever has opened it with the highest
+    /// [token](Options::token) can change it, and it cannot be removed.
+    pub fn fence(&mut self, name: &str, lock: &str) -> Result<VolumeInfo> {
+        self.ask(&Request::Fence { name: name.into(), lock: Some(lock.into()) })?.into_volume()
+    }
+
+    /// Undoes that, and forgets the tokens that it has seen.
+    pub fn unfence(&mut self, name: &str) -> Result<VolumeInfo> {
+        self.ask(&Request::Fence { name: name.into(), lock: None })?.into_volume()
+    }
+
     fn ask(&mut self, request: &Request) -> Result<Response> {
         // If the target has left, what it said last explains more than the failure to send.
         let sent = self.0.send(&control::encode(request));

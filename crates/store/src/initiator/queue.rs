@@ -96,6 +96,7 @@ impl Queue {
     }
 
     fn start(mut link: Link, options: &Options) -> Result<Self> {
+        link.pass = options.pass.clone();
         let mut queue = Self {
             waiting: Waiting::new(&mut link.poller, Idle::default()),
             flushing: 0,

@@ -6,21 +6,24 @@ use std::sync::{Arc, mpsc};
 use farlane_fabric::{ConnectionId, Descriptor, Detached, Event, Events, Import, Info};
 use farlane_fabric::{ListenerId, Op, Rights};
 
-use super::worker::{Fence, Order};
+use super::worker::{Barrier, Order};
 use super::{Session, TargetOptions, permits};
 use crate::crew::{Desk, Mailbox, least_busy};
 use crate::limits::DISK_THREADS;
 use crate::outlet::Outlet;
 use crate::volume::{Catalog, Opened, Threads};
-use crate::wire::control::{self, Draft, Origin, Request, Response, Stage};
+use crate::wire::control::{self, Draft, Origin, Pass, Request, Response, Stage};
 use crate::{Error, ErrorKind, Result, wire};
+
+/// Takes the connections that are for another service.
+pub(super) type Others = Box<dyn FnMut(Detached, Arc<Info>) + Send>;
 
 /// What other threads tell the control thread.
 pub(super) enum Notice {
     /// A change to the catalog is done.
     Answer(ConnectionId, Result<Response>),
-    Drafted(ConnectionId, Origin, Result<Opened>),
-    /// Every worker has passed the fence that this connection's request waits behind.
+    Opened(ConnectionId, Origin, Result<(Opened, Pass)>),
+    /// Every worker has passed the barrier that this connection's request waits behind.
     Settled(ConnectionId),
     /// A worker is done with a session, whose connection has stopped or is gone.
     Returned {
@@ -40,13 +43,14 @@ struct Client {
     /// The request that is being worked on, and the stage that it leads to.
     pending: Option<(Request, Stage)>,
     volume: Option<(Arc<Opened>, Origin)>,
+    pass: Pass,
     memory: Option<Import>,
 }
 
 impl Client {
     fn new(info: Arc<Info>) -> Self {
-        let (outlet, stage) = Default::default();
-        Self { info, outlet, stage, pending: None, volume: None, memory: None }
+        let (outlet, stage, pass) = Default::default();
+        Self { info, outlet, stage, pending: None, volume: None, pass, memory: None }
     }
 }
 
@@ -63,6 +67,7 @@ pub(super) struct Control {
     workers: Vec<Mailbox<Order>>,
     /// How many queues each worker has.
     loads: Vec<usize>,
+    others: Option<Others>,
 }
 
 impl Control {
@@ -71,10 +76,21 @@ impl Control {
         listener: ListenerId,
         catalog: Arc<Catalog>,
         workers: Vec<Mailbox<Order>>,
+        others: Option<Others>,
     ) -> Self {
         let (clients, loads) = (BTreeMap::new(), vec![0; workers.len()]);
         let (clerk, aides) = (Threads::new(1), Threads::new(DISK_THREADS));
-        Self { desk, listener: Some(listener), clients, catalog, clerk, aides, workers, loads }
+        Self {
+            desk,
+            listener: Some(listener),
+            clients,
+            catalog,
+            clerk,
+            aides,
+            workers,
+            loads,
+            others,
+        }
     }
 
     pub fn run(mut self) -> Result<()> {
@@ -93,6 +109,16 @@ impl Control {
 
     fn on_event(&mut self, event: Event) {
         match event {
+            Event::Connected { connection, info, .. }
+                if wire::is_for_another_service(&info)
+                    && let Some(others) = &mut self.others =>
+            {
+                self.desk
+                    .poller
+                    .detach(connection)
+                    .into_iter()
+                    .for_each(|it| others(it, info.clone()));
+            }
             Event::Connected { connection, info, .. } => {
                 let admitted = wire::check_initiator(&info, self.clients.len() + self.started());
                 self.clients.insert(connection, Client::new(info));
@@ -121,8 +147,9 @@ impl Control {
         while let Ok(notice) = self.desk.orders.try_recv() {
             match notice {
                 Notice::Answer(id, response) => self.answer(id, response),
-                Notice::Drafted(id, origin, volume) => {
-                    let response = volume.map(|volume| self.configure(id, origin, volume));
+                Notice::Opened(id, origin, volume) => {
+                    let response =
+                        volume.map(|(volume, pass)| self.configure(id, origin, volume, pass));
                     self.answer(id, response);
                 }
                 Notice::Settled(id) if self.listener.is_some() => self.go_ahead(id),
@@ -157,8 +184,9 @@ impl Control {
             Ok(accepted) => accepted,
             Err(error) => return self.answer(id, Err(error)),
         };
-        // These must not begin while a dead initiator's requests could still reach the volume.
-        let fenced = match (&request, &client.volume) {
+        // These must not begin while the requests of a dead initiator, or of one that a newer token
+        // has shut out, could still reach the volume.
+        let barred = match (&request, &client.volume) {
             (Request::Start | Request::Truncate { .. }, Some((volume, origin))) => {
                 Some((volume.incarnation, Some(*origin)))
             }
@@ -171,11 +199,11 @@ impl Control {
             _ => None,
         };
         client.pending = Some((request, stage));
-        match fenced.filter(|_| self.started() > 0) {
+        match barred.filter(|_| self.started() > 0) {
             Some((volume, origin)) => {
                 let control = self.desk.mailbox.clone();
-                let fence = Arc::new(Fence { volume, origin, control, waiting: id });
-                self.workers.iter().for_each(|worker| worker.post(Order::Fence(fence.clone())));
+                let barrier = Arc::new(Barrier { volume, origin, control, waiting: id });
+                self.workers.iter().for_each(|worker| worker.post(Order::Barrier(barrier.clone())));
             }
             None => self.go_ahead(id),
         }
@@ -183,22 +211,41 @@ impl Control {
 
     /// Carries out a connection's pending request, or sets it going.
     fn go_ahead(&mut self, id: ConnectionId) {
-        let Some(Client { pending: Some((request, _)), volume, .. }) = self.clients.get(&id) else {
+        let Some(Client { pending: Some((request, _)), volume, pass, info, .. }) =
+            self.clients.get(&id)
+        else {
             return;
         };
+        let pass = pass.clone();
         let (request, volume) =
             (request.clone(), volume.as_ref().map(|(volume, _)| volume.clone()));
         let own = || volume.expect("the stage has a volume");
         let one = |volume| Response::Volume { volume };
         let response = match request {
-            Request::Configure { name, id: identity, draft: None, origin } => {
+            Request::Configure { name, id: identity, draft: None, origin, pass } => {
                 let volume = self.catalog.find_again(&name, identity.as_deref());
-                let volume = volume.and_then(|volume| volume.open());
-                volume.map(|volume| self.configure(id, origin, volume))
+                match volume.and_then(|volume| volume.open()) {
+                    // One that may not write must not be able to shut writers out.
+                    Ok(volume)
+                        if pass.token != 0
+                            && !permits::is_read_only(&info.peer, &volume.info()) =>
+                    {
+                        return self.hand(&self.clerk, move |catalog| {
+                            let token = catalog.raise_mark(&volume, &pass);
+                            Notice::Opened(
+                                id,
+                                origin,
+                                token.map(|token| (volume, Pass { token, ..pass })),
+                            )
+                        });
+                    }
+                    volume => volume.map(|it| self.configure(id, origin, it, Pass::default())),
+                }
             }
-            Request::Configure { draft: Some(draft), origin, .. } => {
+            Request::Configure { draft: Some(draft), origin, pass, .. } => {
                 return self.hand(&self.aides, move |catalog| {
-                    Notice::Drafted(id, origin, catalog.draft(draft).and_then(|it| it.open()))
+                    let volume = catalog.draft(draft).and_then(|it| it.open());
+                    Notice::Opened(id, origin, volume.map(|volume| (volume, pass)))
                 });
             }
             Request::Connect { descriptor } => match self.import(id, &descriptor) {
@@ -220,13 +267,16 @@ impl Control {
                 let volume = own();
                 let threads = if volume.is_draft() { &self.aides } else { &self.clerk };
                 return self.hand(threads, move |_| {
-                    Notice::Answer(id, volume.resize(size, 1).map(|()| one(volume.info())))
+                    let resized =
+                        volume.fencing.check(pass.token).and_then(|()| volume.resize(size, 1));
+                    Notice::Answer(id, resized.map(|()| one(volume.info())))
                 });
             }
             Request::Publish { name, replace } => {
                 let volume = own();
-                return self
-                    .answer_later(id, move |it| it.publish(&volume, &name, replace).map(one));
+                return self.answer_later(id, move |it| {
+                    it.publish(&volume, &name, replace.then_some(&pass)).map(one)
+                });
             }
             Request::List => Ok(Response::Volumes { volumes: self.catalog.list() }),
             Request::Describe { name } => self.catalog.find(&name).map(|volume| one(volume.info())),
@@ -239,6 +289,9 @@ impl Control {
             }
             Request::Remove { name } => {
                 return self.answer_later(id, move |it| it.remove(&name).map(|()| Response::Done));
+            }
+            Request::Fence { name, lock } => {
+                return self.answer_later(id, move |it| it.fence(&name, lock).map(one));
             }
         };
         self.answer(id, response);
@@ -267,11 +320,17 @@ impl Control {
         client.outlet.say(&mut self.desk.poller, id, &response);
     }
 
-    fn configure(&mut self, id: ConnectionId, origin: Origin, volume: Opened) -> Response {
+    fn configure(
+        &mut self,
+        id: ConnectionId,
+        origin: Origin,
+        volume: Opened,
+        pass: Pass,
+    ) -> Response {
         let response =
             Response::Configured { volume: volume.info(), incarnation: volume.incarnation };
         match self.clients.get_mut(&id) {
-            Some(client) => client.volume = Some((Arc::new(volume), origin)),
+            Some(client) => (client.volume, client.pass) = (Some((Arc::new(volume), origin)), pass),
             None => self.release(Arc::new(volume)),
         }
         response
@@ -300,24 +359,30 @@ impl Control {
     fn start(&mut self, id: ConnectionId) {
         let Ok(connection) = self.desk.poller.detach(id) else { return };
         let Some(Client {
-            info, outlet, volume: Some((volume, origin)), memory: Some(memory), ..
+            info,
+            outlet,
+            volume: Some((volume, origin)),
+            pass,
+            memory: Some(memory),
+            ..
         }) = self.clients.remove(&id)
         else {
             unreachable!("the stage has a volume and memory")
         };
         let (worker, session) =
-            (least_busy(&self.loads), Session { info, outlet, origin, volume, memory });
+            (least_busy(&self.loads), Session { info, outlet, origin, pass, volume, memory });
         self.loads[worker] += 1;
         self.workers[worker].post(Order::Adopt { worker, session, connection: connection.into() });
     }
 
     fn take_back(&mut self, session: Session, connection: Option<Box<Detached>>) {
-        let Session { info, outlet, origin, volume, memory } = session;
+        let Session { info, outlet, origin, pass, volume, memory } = session;
         let Some(id) = connection.and_then(|it| self.desk.poller.attach(*it).ok()) else {
             return self.release(volume);
         };
         let (volume, memory, stage) = (Some((volume, origin)), Some(memory), Stage::Connected);
-        self.clients.insert(id, Client { info, outlet, stage, pending: None, volume, memory });
+        self.clients
+            .insert(id, Client { info, outlet, stage, pending: None, volume, pass, memory });
         if self.listener.is_some() {
             self.answer(id, Ok(Response::Done));
         }

@@ -17,14 +17,14 @@ use std::path::PathBuf;
 use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
 
-use control::{Control, Notice};
-use farlane_fabric::{Address, Domain, Idle, Import, Info};
+use control::{Control, Notice, Others};
+use farlane_fabric::{Address, Detached, Domain, Idle, Import, Info};
 use worker::{Order, Worker};
 
 use crate::crew::{self, Crew, Desk, Mailbox};
 use crate::outlet::Outlet;
 use crate::volume::{Catalog, Opened};
-use crate::wire::control::Origin;
+use crate::wire::control::{Origin, Pass};
 use crate::{Cache, ErrorKind, Result, ThreadReport, VolumeInfo, wire};
 
 /// What a target serves, and how. The default has only volumes in memory.
@@ -84,6 +84,8 @@ struct Session {
     info: Arc<Info>,
     outlet: Outlet,
     origin: Origin,
+    /// What its initiator showed, with the token that counts on this volume.
+    pass: Pass,
     volume: Arc<Opened>,
     memory: Import,
 }
@@ -92,6 +94,20 @@ impl Target {
     /// Opens the volumes and listens. At `far:///` and [`NODE`](crate::NODE), it is this host's
     /// node.
     pub fn start(address: &str, options: &TargetOptions) -> Result<Self> {
+        Self::open(address, options, None)
+    }
+
+    /// As [`start`](Self::start), at an address that another service shares. `others` gets each
+    /// connection whose greeting is not an initiator's, and which has said nothing yet.
+    pub fn start_beside(
+        address: &str,
+        options: &TargetOptions,
+        others: impl FnMut(Detached, Arc<Info>) + Send + 'static,
+    ) -> Result<Self> {
+        Self::open(address, options, Some(Box::new(others)))
+    }
+
+    fn open(address: &str, options: &TargetOptions, others: Option<Others>) -> Result<Self> {
         let catalog = Arc::new(Catalog::open(options)?);
         let (domain, mut desk) = (Domain::new()?, Desk::new()?);
         let (listener, address) = desk.poller.listen(&domain, address, &wire::listening())?;
@@ -99,7 +115,7 @@ impl Target {
         let to_control = control.clone();
         let work = move |desk| Worker::new(desk, domain, to_control).run();
         let crew = Crew::start(&options.cpus, options.idle, work, || Order::Leave)?;
-        let thread = Control::new(desk, listener, catalog.clone(), crew.mailboxes.clone());
+        let thread = Control::new(desk, listener, catalog.clone(), crew.mailboxes.clone(), others);
         let thread = crew::spawn("farlane-control", || thread.run())
             .inspect_err(|_| crew.mailboxes.iter().for_each(|it| it.post(Order::Leave)))?;
         // A local name is part of the way to the target, and any other is a volume's.

@@ -16,7 +16,8 @@ pub(super) fn check(peer: &Peer, request: &Request, open: &str) -> Result<()> {
         | Publish { name, .. }
         | Create { name, .. }
         | Resize { name, .. }
-        | Remove { name } => (&**name, Access::Write),
+        | Remove { name }
+        | Fence { name, .. } => (&**name, Access::Write),
         Truncate { .. } if !open.is_empty() => (open, Access::Write),
         Truncate { .. } | Connect { .. } | Start | Stop | Destroy | List => return Ok(()),
     };

@@ -11,7 +11,7 @@ use zerocopy::IntoBytes;
 
 use super::disks::{Disks, Task};
 use super::staging::Staging;
-use super::worker::Fence;
+use super::worker::Barrier;
 use super::{Session, permits};
 use crate::limits::MAX_DEPTH;
 use crate::volume::Job;
@@ -65,9 +65,11 @@ pub(super) struct Queue {
     backlog: VecDeque<Message>,
     begun: usize,
     unanswered: usize,
+    /// The tasks that the disk has, and how many of them are changes.
     on_disk: usize,
+    changes_on_disk: usize,
     /// Dropped last, after the session has been handed back.
-    fences: Vec<Arc<Fence>>,
+    barriers: Vec<Arc<Barrier>>,
     pub is_listed: bool,
 }
 
@@ -91,7 +93,8 @@ impl Queue {
             begun: 0,
             unanswered: 0,
             on_disk: 0,
-            fences: Vec::new(),
+            changes_on_disk: 0,
+            barriers: Vec::new(),
             is_listed: false,
         }
     }
@@ -241,6 +244,12 @@ impl Queue {
     /// Gives the volume a task whose data is in place.
     #[inline]
     fn run(&mut self, task: Task, means: &mut Means) {
+        // It is checked this late because a paused initiator can take any time to give its data.
+        let (changes, fencing) =
+            (task.job.request.operation.changes(), &self.session.volume.fencing);
+        if changes && !fencing.admits(self.session.pass.token) {
+            return self.finish(task, &Err(fencing.refusal(self.session.pass.token)));
+        }
         // SAFETY: the bytes were checked to lie in the initiator's mapping, which is writable and
         // cannot shrink, or they are staged. The queue keeps both until the disk is done.
         unsafe {
@@ -248,6 +257,7 @@ impl Queue {
                 Some(outcome) => self.finish(task, &outcome),
                 None => {
                     self.on_disk += 1;
+                    self.changes_on_disk += usize::from(changes);
                     means.disks.start(&self.session.volume, task);
                 }
             }
@@ -256,7 +266,11 @@ impl Queue {
 
     pub fn back_from_disk(&mut self, task: Task, outcome: Outcome) {
         self.on_disk -= 1;
+        self.changes_on_disk -= usize::from(task.job.request.operation.changes());
         if self.phase != Phase::Ended {
+            if self.changes_on_disk == 0 {
+                self.barriers.clear();
+            }
             self.finish(task, &outcome);
         }
     }
@@ -344,14 +358,16 @@ impl Queue {
         }
     }
 
-    pub fn meet(&mut self, fence: &Arc<Fence>, means: &mut Means) {
-        let is_superseded = fence.origin.is_some_and(|it| it.supersedes(self.session.origin));
+    pub fn meet(&mut self, barrier: &Arc<Barrier>, means: &mut Means) {
+        let is_superseded = barrier.origin.is_some_and(|it| it.supersedes(self.session.origin));
         if is_superseded {
             self.cut(&ErrorKind::Unreachable.because("it has connected again"), means);
         }
-        let is_concerned = is_superseded || self.session.volume.incarnation == fence.volume;
-        if is_concerned && self.phase == Phase::Ended {
-            self.fences.push(fence.clone());
+        let is_concerned = is_superseded || self.session.volume.incarnation == barrier.volume;
+        let is_shut_out = !self.session.volume.fencing.admits(self.session.pass.token);
+        if is_concerned && (self.phase == Phase::Ended || (is_shut_out && self.changes_on_disk > 0))
+        {
+            self.barriers.push(barrier.clone());
         }
     }
 

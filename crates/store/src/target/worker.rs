@@ -17,7 +17,7 @@ use crate::wire::control::Origin;
 use crate::wire::io::Outcome;
 
 /// Timers.
-const FENCE: u64 = 0;
+const BARRIER: u64 = 0;
 const TRIM: u64 = 1;
 const GIVE_UP: u64 = 2;
 
@@ -33,7 +33,7 @@ pub(super) enum Order {
         session: Session,
         connection: Box<Detached>,
     },
-    Fence(Arc<Fence>),
+    Barrier(Arc<Barrier>),
     /// One of the volume's own threads has done a task.
     Finished(Task, Outcome),
     /// Finish what has begun, give every queue back, and end.
@@ -43,9 +43,9 @@ pub(super) enum Order {
 /// Holds a control request back until nothing of an old connection can land any more.
 ///
 /// Each worker first takes in whatever has happened to its connections, and ends those that
-/// `origin` supersedes. Each queue that has ended then holds the fence until the disk is done with
-/// it. The last hold to go lets the request through.
-pub(super) struct Fence {
+/// `origin` supersedes. Each queue that has ended then holds the barrier until the disk is done with
+/// it, and each that a newer token has shut out until the disk is done with its changes. The last hold to go lets the request through.
+pub(super) struct Barrier {
     /// The incarnation of the volume that the request concerns.
     pub volume: u64,
     pub origin: Option<Origin>,
@@ -53,7 +53,7 @@ pub(super) struct Fence {
     pub waiting: ConnectionId,
 }
 
-impl Drop for Fence {
+impl Drop for Barrier {
     fn drop(&mut self) {
         self.control.post(Notice::Settled(self.waiting));
     }
@@ -70,7 +70,7 @@ pub(super) struct Worker {
     ready: Vec<ConnectionId>,
     disks: Disks,
     /// Each with the polls that it still waits for, once the kernel has been asked for news.
-    fences: Vec<(Arc<Fence>, Option<u32>)>,
+    barriers: Vec<(Arc<Barrier>, Option<u32>)>,
     trims: bool,
     leaving: bool,
 }
@@ -78,7 +78,7 @@ pub(super) struct Worker {
 impl Worker {
     pub fn new(mut desk: Desk<Order>, domain: Domain, control: Mailbox<Notice>) -> Self {
         let disks = Disks::new(&mut desk);
-        let (queues, ready, fences) = Default::default();
+        let (queues, ready, barriers) = Default::default();
         Self {
             desk,
             domain,
@@ -87,7 +87,7 @@ impl Worker {
             queues,
             ready,
             disks,
-            fences,
+            barriers,
             trims: false,
             leaving: false,
         }
@@ -97,7 +97,7 @@ impl Worker {
         let mut events = Events::new();
         while !self.leaving || !self.queues.is_empty() {
             let is_busy =
-                !self.ready.is_empty() || !self.fences.is_empty() || self.disks.is_behind();
+                !self.ready.is_empty() || !self.barriers.is_empty() || self.disks.is_behind();
             self.desk.waiting.update(&mut self.desk.poller, self.disks.is_busy());
             self.desk.poll(&mut events, is_busy.then_some(Duration::ZERO));
             let mut has_orders = false;
@@ -111,8 +111,8 @@ impl Worker {
             while let Some((task, outcome)) = self.disks.reap() {
                 self.with_queue(task.connection, |queue, _| queue.back_from_disk(task, outcome));
             }
-            if !self.fences.is_empty() {
-                self.pass_fences();
+            if !self.barriers.is_empty() {
+                self.pass_barriers();
             }
             self.take_turns();
             self.disks.submit();
@@ -155,8 +155,10 @@ impl Worker {
             Event::Closed { connection, reason } => {
                 self.with_queue(connection, |queue, means| queue.lose(reason, means));
             }
-            Event::Timer { tag: FENCE } => {
-                self.fences.iter_mut().for_each(|(_, left)| _ = left.get_or_insert(POLLS_TO_DRAIN));
+            Event::Timer { tag: BARRIER } => {
+                self.barriers
+                    .iter_mut()
+                    .for_each(|(_, left)| _ = left.get_or_insert(POLLS_TO_DRAIN));
             }
             Event::Timer { tag: TRIM } => {
                 self.trims = false;
@@ -182,9 +184,9 @@ impl Worker {
                     }
                 }
             }
-            Order::Fence(fence) => {
-                self.fences.push((fence, None));
-                self.set_timer(FENCE, Duration::ZERO);
+            Order::Barrier(barrier) => {
+                self.barriers.push((barrier, None));
+                self.set_timer(BARRIER, Duration::ZERO);
             }
             Order::Finished(task, outcome) => {
                 self.disks.on_threads -= 1;
@@ -203,13 +205,13 @@ impl Worker {
     }
 
     #[cold]
-    fn pass_fences(&mut self) {
+    fn pass_barriers(&mut self) {
         let is_due = |(_, left): &mut (_, Option<u32>)| {
             *left = left.map(|left| left - 1);
             *left == Some(0)
         };
-        for (fence, _) in self.fences.extract_if(.., is_due).collect::<Vec<_>>() {
-            self.with_all(|queue, means| queue.meet(&fence, means));
+        for (barrier, _) in self.barriers.extract_if(.., is_due).collect::<Vec<_>>() {
+            self.with_all(|queue, means| queue.meet(&barrier, means));
         }
     }
 

@@ -11,7 +11,7 @@ use super::memory::Budget;
 use super::{Cache, FileStore, MemoryStore, Store, Volume};
 use crate::error::During;
 use crate::limits::{MAX_SIZE, MAX_VOLUMES};
-use crate::wire::control::Draft;
+use crate::wire::control::{Draft, Pass};
 use crate::{Error, ErrorKind, Medium, Result, ServedFile, TargetOptions, VolumeInfo, lock};
 
 /// A volume that cannot be opened keeps its name, so that nothing overwrites it by accident.
@@ -20,7 +20,7 @@ type Entry = Result<Arc<Volume>>;
 pub(crate) struct Catalog {
     pub(super) volumes: Mutex<BTreeMap<String, Entry>>,
     pub(super) given: Mutex<Vec<ServedFile>>,
-    directory: Option<Directory>,
+    pub(super) directory: Option<Directory>,
     pub(super) cache: Cache,
     budget: Arc<Budget>,
 }
@@ -61,7 +61,9 @@ impl Catalog {
     fn load(&self, directory: &Directory, name: &str) -> Entry {
         let (file, path) = directory.open_raw(name)?;
         let store = FileStore::new(file, &path, true, self.cache)?;
-        Ok(Arc::new(Volume::new(name, directory.identity(name)?, Store::File(store))))
+        let volume = Volume::new(name, directory.identity(name)?, Store::File(store));
+        volume.fencing.set(self.fence_of(name)?);
+        Ok(Arc::new(volume))
     }
 
     pub fn find(&self, name: &str) -> Entry {
@@ -97,6 +99,7 @@ impl Catalog {
                 given: false,
                 queues: 0,
                 problem: Some(error.clone()),
+                fence: None,
             },
         };
         lock(&self.volumes).iter().map(describe).collect()
@@ -148,18 +151,31 @@ impl Catalog {
 
     pub fn create(&self, name: &str, draft: Draft) -> Result<VolumeInfo> {
         self.check_vacant(name)?;
-        self.publish(&self.draft(draft)?, name, false)
+        self.publish(&self.draft(draft)?, name, None)
     }
 
-    /// Makes a draft durable and gives it a name, all at once or not at all.
-    pub fn publish(&self, volume: &Arc<Volume>, name: &str, replace: bool) -> Result<VolumeInfo> {
+    /// Makes a draft durable and gives it a name, all at once or not at all. With a pass,
+    /// it may `replace` a volume.
+    pub fn publish(
+        &self,
+        volume: &Arc<Volume>,
+        name: &str,
+        replace: Option<&Pass>,
+    ) -> Result<VolumeInfo> {
         if !volume.is_draft() {
             return Err(ErrorKind::Invalid.because("the volume has a name already"));
         }
-        let old = if replace { self.owned(name)? } else { None };
+        let old = if replace.is_some() { self.owned(name)? } else { None };
         let claim = match &old {
             None => self.check_vacant(name).map(|()| None)?,
             Some(old) => old.as_ref().ok().map(|old| old.claim(0)).transpose()?,
+        };
+        let fence = match (&old, replace) {
+            (Some(Ok(old)), Some(pass)) => {
+                old.fencing.check(self.raise_mark(old, pass)?)?;
+                old.fencing.get()
+            }
+            _ => self.fence_of(name)?,
         };
         volume.flush()?;
         let draft = lock(&volume.state).draft.take();
@@ -176,6 +192,7 @@ impl Catalog {
             // It is the volume now, but a power cut could still take its name away.
             volume.file().into_iter().for_each(|file| file.fail_flushes(error));
         }
+        volume.fencing.set(fence);
         lock(&volume.state).name = name.into();
         lock(&self.volumes).insert(name.into(), Ok(volume.clone()));
         claim.into_iter().for_each(super::Claim::keep);
@@ -191,11 +208,15 @@ impl Catalog {
                 volume.size()
             )));
         }
+        if size < volume.size() {
+            volume.fencing.check(0)?;
+        }
         volume.resize(size, 0).map(|()| volume.info())
     }
 
     pub fn remove(&self, name: &str) -> Result<()> {
         let entry = self.owned(name)?.ok_or_else(|| not_found(name))?;
+        entry.iter().try_for_each(|volume| volume.fencing.check(0))?;
         let claim = entry.as_ref().ok().map(|volume| volume.claim(0)).transpose()?;
         let is_in_memory = entry.as_ref().is_ok_and(|volume| volume.file().is_none());
         let removed = if is_in_memory { Ok(()) } else { self.directory()?.remove(name) };

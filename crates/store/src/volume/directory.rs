@@ -2,29 +2,38 @@
 //!
 //! `NAME.raw` is a volume's bytes, and its presence is what makes the volume exist. `NAME.json` is
 //! its identity. Both are made under temporary names and renamed when durable, the raw file last.
+//! `NAME.fence` binds whichever volume has that name to a lock.
 
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::file::lock_file;
 use crate::error::During;
-use crate::{ErrorKind, Result};
+use crate::{Error, ErrorKind, Fence, Result};
 
 const VERSION: u32 = 1;
 const RAW: &str = ".raw";
 const IDENTITY: &str = ".json";
+const FENCE: &str = ".fence";
 const DRAFT: &str = ".draft";
 
-/// Far more than an identity needs, and little enough to read whatever has its name.
-const MAX_IDENTITY: u64 = 64 << 10;
+/// Far more than an identity or a fence needs, and little enough to read whatever has its name.
+const MAX_NOTE: u64 = 64 << 10;
+
+#[derive(Serialize, Deserialize)]
+struct Note<T> {
+    version: u32,
+    #[serde(flatten)]
+    rest: T,
+}
 
 #[derive(Serialize, Deserialize)]
 struct Identity {
-    version: u32,
     #[serde(default)]
     id: String,
 }
@@ -108,36 +117,36 @@ impl Directory {
 
     /// A raw file that was put here without an identity gets one.
     pub fn identity(&self, name: &str) -> Result<u128> {
-        let (path, mut text) = (self.path_of(name, IDENTITY), String::new());
-        match guarded().open(&path).and_then(|it| it.take(MAX_IDENTITY).read_to_string(&mut text)) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => {
-                let id = new_id();
-                return self.identify(name, id).map(|()| id);
-            }
-            read => read.during(format_args!("read {path:?}"))?,
+        let path = self.path_of(name, IDENTITY);
+        let Some(Identity { id }) = read_note(&path)? else {
+            let id = new_id();
+            return self.identify(name, id).map(|()| id);
         };
-        let damaged = |why: &dyn std::fmt::Display| {
-            ErrorKind::Io.because(format_args!(
-                "{path:?} is damaged ({why}); mend or delete it, and restart the node"
-            ))
-        };
-        let Identity { version, id } = serde_json::from_str(text.trim_start_matches('\u{feff}'))
-            .map_err(|error| damaged(&error))?;
-        if version != VERSION {
-            return Err(ErrorKind::Invalid.because(format_args!(
-                "{path:?} has version {version}, and this farlane reads {VERSION}; upgrade it"
-            )));
-        }
-        u128::from_str_radix(&id, 16).map_err(|_| damaged(&"the id is not 32 hex digits"))
+        u128::from_str_radix(&id, 16).map_err(|_| damaged(&path, "the id is not 32 hex digits"))
     }
 
     fn identify(&self, name: &str, id: u128) -> Result<()> {
+        self.write_note(&self.path_of(name, IDENTITY), Identity { id: format!("{id:032x}") })
+    }
+
+    pub fn fence(&self, name: &str) -> Result<Option<Fence>> {
+        read_note(&self.path_of(name, FENCE))
+    }
+
+    pub fn set_fence(&self, name: &str, fence: Option<&Fence>) -> Result<()> {
+        match fence {
+            Some(fence) => self.write_note(&self.path_of(name, FENCE), fence),
+            None => self.unlink(name, &[FENCE]),
+        }
+    }
+
+    fn write_note(&self, path: &Path, rest: impl Serialize) -> Result<()> {
         let (mut file, draft) = self.draft()?;
-        let text = serde_json::to_string(&Identity { version: VERSION, id: format!("{id:032x}") });
+        let text = serde_json::to_string(&Note { version: VERSION, rest });
         writeln!(file, "{}", text.expect("it is plain data"))
             .and_then(|()| file.sync_data())
-            .during("write the volume's identity")?;
-        self.rename(&draft, &self.path_of(name, IDENTITY))
+            .during(format_args!("write {path:?}"))?;
+        self.rename(&draft, path)
     }
 
     pub fn draft(&self) -> Result<(File, DraftFile)> {
@@ -159,7 +168,11 @@ impl Directory {
     }
 
     pub fn remove(&self, name: &str) -> Result<()> {
-        for path in [RAW, IDENTITY].map(|suffix| self.path_of(name, suffix)) {
+        self.unlink(name, &[RAW, IDENTITY])
+    }
+
+    fn unlink(&self, name: &str, suffixes: &[&str]) -> Result<()> {
+        for path in suffixes.iter().map(|suffix| self.path_of(name, suffix)) {
             match fs::remove_file(&path) {
                 Err(error) if error.kind() == io::ErrorKind::NotFound => {}
                 removed => removed.during(format_args!("remove {path:?}"))?,
@@ -167,4 +180,27 @@ impl Directory {
         }
         self.handle.sync_all().during(format_args!("flush {:?}", self.path))
     }
+}
+
+fn damaged(path: &Path, why: impl std::fmt::Display) -> Error {
+    ErrorKind::Io.because(format_args!(
+        "{path:?} is damaged ({why}); mend or delete it, and restart the node"
+    ))
+}
+
+/// `None` if there is no such file.
+fn read_note<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
+    let mut text = String::new();
+    match guarded().open(path).and_then(|it| it.take(MAX_NOTE).read_to_string(&mut text)) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+        read => read.during(format_args!("read {path:?}"))?,
+    };
+    let note = serde_json::from_str(text.trim_start_matches('\u{feff}'));
+    let Note::<serde_json::Value> { version, rest } = note.map_err(|error| damaged(path, error))?;
+    if version != VERSION {
+        return Err(ErrorKind::Invalid.because(format_args!(
+            "{path:?} has version {version}, and this farlane reads {VERSION}; upgrade it"
+        )));
+    }
+    T::deserialize(rest).map(Some).map_err(|error| damaged(path, error))
 }

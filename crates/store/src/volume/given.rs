@@ -53,6 +53,7 @@ impl Catalog {
         let id = id_of(&file.metadata().during(format_args!("examine {path:?}"))?);
         let store = Store::File(FileStore::new(file, path, *writable, self.cache)?);
         let volume = Volume { read_only: !writable, given: true, ..Volume::new(name, id, store) };
+        volume.fencing.set(self.fence_of(name)?);
         lock(&self.volumes).insert(name.clone(), Ok(Arc::new(volume)));
         lock(&self.given).push(given.clone());
         Ok(())

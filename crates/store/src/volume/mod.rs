@@ -5,6 +5,7 @@
 
 mod catalog;
 mod directory;
+mod fence;
 mod file;
 mod flush;
 mod given;
@@ -17,6 +18,7 @@ use std::sync::{Arc, Mutex};
 
 pub(crate) use catalog::Catalog;
 use directory::DraftFile;
+use fence::Fencing;
 pub use file::Cache;
 use file::FileStore;
 use memory::MemoryStore;
@@ -55,6 +57,7 @@ pub(crate) struct Volume {
     /// Made anew each time that the volume is opened, after which unflushed writes may be gone.
     pub incarnation: u64,
     pub read_only: bool,
+    pub fencing: Fencing,
     given: bool,
     store: Store,
     threads: Threads,
@@ -78,6 +81,7 @@ impl Volume {
             id,
             incarnation: crate::random(),
             read_only: false,
+            fencing: Fencing::default(),
             given: false,
             store,
             threads: Threads::new(DISK_THREADS),
@@ -110,6 +114,7 @@ impl Volume {
             given: self.given,
             queues: state.queues,
             problem: self.file().and_then(|file| file.flushes.failure()),
+            fence: self.fencing.get(),
         }
     }
 

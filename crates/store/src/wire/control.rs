@@ -18,6 +18,8 @@ pub(crate) enum Request {
         draft: Option<Draft>,
         #[serde(flatten)]
         origin: Origin,
+        #[serde(flatten)]
+        pass: Pass,
     },
     /// Shows the region that I/O messages will name.
     Connect {
@@ -53,6 +55,11 @@ pub(crate) enum Request {
     Remove {
         name: String,
     },
+    /// Binds a volume to a lock, or to none.
+    Fence {
+        name: String,
+        lock: Option<String>,
+    },
 }
 
 impl Request {
@@ -65,10 +72,21 @@ impl Request {
             | Describe { name }
             | Create { name, .. }
             | Resize { name, .. }
-            | Remove { name } => name,
+            | Remove { name }
+            | Fence { name, .. } => name,
             Connect { .. } | Start | Stop | Destroy | Truncate { .. } | List => "",
         }
     }
+}
+
+/// What an initiator shows of the lock that it holds.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Pass {
+    /// 0 for none.
+    #[serde(default)]
+    pub token: u64,
+    /// If this is given, the token is of no use on a volume of another lock.
+    pub lock: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -157,9 +175,15 @@ impl Stage {
             (Self::Connected, Start) => Ok(Self::Started),
             (Self::Configured | Self::Connected, Destroy) => Ok(Self::New),
             (Self::Configured | Self::Connected, Truncate { .. } | Publish { .. })
-            | (Self::New, List | Describe { .. } | Create { .. } | Resize { .. } | Remove { .. }) => {
-                Ok(self)
-            }
+            | (
+                Self::New,
+                List
+                | Describe { .. }
+                | Create { .. }
+                | Resize { .. }
+                | Remove { .. }
+                | Fence { .. },
+            ) => Ok(self),
             _ => Err(out_of_turn()),
         }
     }

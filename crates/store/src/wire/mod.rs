@@ -24,6 +24,10 @@ pub fn is_storage(info: &Info) -> bool {
     serde_json::from_slice(&info.greeting).is_ok_and(|greeting: Greeting| greeting.store > 0)
 }
 
+pub(crate) fn is_for_another_service(info: &Info) -> bool {
+    !info.greeting.is_empty() && !is_storage(info)
+}
+
 fn greeting() -> Options {
     Options::new().greeting(control::encode(&Greeting { store: VERSION }))
 }
@@ -49,7 +53,9 @@ pub(crate) fn check_target(address: impl std::fmt::Display, info: &Info) -> Resu
 
 /// Refuses an initiator that would take too much, when there are so many `others`.
 pub(crate) fn check_initiator(info: &Info, others: usize) -> Result<()> {
-    if others >= MAX_INITIATORS {
+    if is_for_another_service(info) {
+        Err(ErrorKind::Refused.because("this listener serves only volumes"))
+    } else if others >= MAX_INITIATORS {
         Err(ErrorKind::TooLarge.because(format_args!(
             "there are {MAX_INITIATORS} connections, which is the limit; close some"
         )))

@@ -7,9 +7,9 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use farlane::mq;
-use farlane::store::{Medium, Node, Options, Volume};
+use farlane::store::{ErrorKind, Medium, Node, Options, Volume};
 use farlane::{Address, Domain, Error, Lane};
+use farlane::{lock, mq};
 
 use crate::bench::measure;
 use crate::child::{self, Child};
@@ -53,9 +53,10 @@ pub fn run(flags: Flags, output: Output) -> Result<()> {
 
     let demo = Demo { path: &path, file, len: metadata.len(), output };
     let lanes = demo.region()?;
-    demo.volume(&lanes, &scratch.path().join("data"))?;
+    let _node = demo.volume(&lanes, &scratch.path().join("data"))?;
+    demo.lock()?;
     demo.messages()?;
-    Ok(output.say("For more figures, run: farlane bench fabric, volume or mq")?)
+    Ok(output.say("For more figures, run: farlane bench fabric, volume, lock or mq")?)
 }
 
 impl Demo<'_> {
@@ -89,7 +90,8 @@ impl Demo<'_> {
         Ok(lanes)
     }
 
-    fn volume(&self, lanes: &[Lane], data: &Path) -> Result<()> {
+    /// Gives the node.
+    fn volume(&self, lanes: &[Lane], data: &Path) -> Result<Child> {
         let arguments = ["serve", "--listen", "127.0.0.1:0", "--data"].map(OsStr::new);
         let mut node = Child::start(arguments.into_iter().chain([data.as_os_str()]))?;
         let address = node.next::<Serving>()?.address.parse::<Address>()?.with_name("disk")?;
@@ -113,7 +115,46 @@ impl Demo<'_> {
             self.read("volume", disk.connection().lane, 4096, |offset, bytes| {
                 Ok(disk.read_at(offset, bytes)?)
             })
-        })
+        })?;
+        Ok(node)
+    }
+
+    /// Writes the file again under a lock, which an earlier holder then cannot spoil.
+    fn lock(&self) -> Result<()> {
+        let client = lock::Client::connect("far:///", &lock::Options::new())?;
+        let take = || client.acquire(lock::Request::exclusive("disk"));
+        let open =
+            |guard: &lock::Guard| Volume::open("far:///disk", &Options::new().token(guard.token()));
+        Node::connect("far:///", &Options::new())?.fence("disk", "disk")?;
+        let mut stale = open(&take()?)?;
+        let (guard, start) = (take()?, Instant::now());
+        let mut disk = open(&guard)?;
+        self.each_chunk(|offset, bytes| Ok(disk.write_at(offset, bytes)?))?;
+        let bandwidth = bandwidth(self.len, start.elapsed());
+        let refusal = stale.trim(0..self.len).err().map(|error| error.kind());
+        ensure!(refusal == Some(ErrorKind::Fenced), "an earlier holder could change the volume");
+        let mut got = vec![0; CHUNK];
+        self.each_chunk(|offset, expected| {
+            disk.read_at(offset, &mut got[..expected.len()])?;
+            ensure!(got.starts_with(expected), "bytes after {offset} differ");
+            Ok(())
+        })?;
+        guard.release()?;
+
+        let latency_us = measure::latency(Duration::from_millis(200), || Ok(take()?.release()?))?;
+        let lane = client.transport().map_or("", |(_, lane)| lane.name());
+        let command = format!(
+            "farlane lock disk -- farlane cp --force {} far:///disk",
+            quoted(self.path.display())
+        );
+        let text = format!(
+            "The node also serves locks, and the volume is now fenced by one:\n    \
+             farlane volume fence disk --lock disk\n\n\
+             This process wrote the file again under that lock, and an earlier holder's change was refused. \
+             Taking and releasing it over {lane} takes {latency_us:.3} us.\n    {command}\n"
+        );
+        let step = Step { service: "lock", lane, bytes: self.len, latency_us, bandwidth, command };
+        Ok(self.output.report(&step, text)?)
     }
 
     fn messages(&self) -> Result<()> {

@@ -8,6 +8,7 @@ mod demo;
 mod doctor;
 mod flags;
 mod guest;
+mod lock;
 mod mq;
 mod output;
 mod run;
@@ -31,7 +32,7 @@ use signal_hook::iterator::Signals;
 use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::prelude::*;
 
-/// A zero-copy data plane: share memory, files and disks between processes and hosts.
+/// A zero-copy data plane: share memory, messages, disks and locks between processes and hosts.
 #[derive(Parser)]
 #[command(name = "farlane", version, after_help = "To see it work, run: farlane demo")]
 struct Flags {
@@ -53,10 +54,14 @@ struct Flags {
 enum Command {
     /// Take a file between processes through each service, and verify it
     Demo(demo::Flags),
-    /// Run a node, which keeps volumes, until interrupted
+    /// Run a node, which keeps volumes and locks, until interrupted
     Serve(serve::Flags),
-    /// Create, list, resize and remove a node's volumes
+    /// Create, list, resize, fence and remove a node's volumes
     Volume(Box<volume::Flags>),
+    /// Run a command while holding a lock, as flock(1) does, across hosts
+    Lock(Box<lock::Flags>),
+    /// Show who holds a node's locks, and who waits
+    Locks(Box<lock::ListFlags>),
     /// Publish a file as a read-only region, until interrupted
     Share(share::Flags),
     /// Copy between files, volumes and published regions
@@ -196,7 +201,7 @@ fn run(Flags { command, json, auth, verbose }: Flags) -> anyhow::Result<()> {
     // SAFETY: there is no other thread yet.
     unsafe { auth::choose(auth.as_deref()) };
     // Another's program may have a use of its own for libfabric.
-    if !matches!(command, Command::Run(_)) {
+    if !matches!(command, Command::Run(_) | Command::Lock(_)) {
         // SAFETY: as above.
         unsafe { tune_libfabric() };
     }
@@ -207,6 +212,8 @@ fn run(Flags { command, json, auth, verbose }: Flags) -> anyhow::Result<()> {
         Command::Demo(flags) => demo::run(flags, output),
         Command::Serve(flags) => serve::run(flags, output),
         Command::Volume(flags) => volume::run(*flags, output),
+        Command::Lock(flags) => lock::run(*flags),
+        Command::Locks(flags) => lock::list(*flags, output),
         Command::Share(flags) => share::run(flags, output),
         Command::Cp(flags) => cp::run(flags, output),
         Command::Mq(pattern) => mq::run(pattern, output),

@@ -51,6 +51,19 @@ enum Action {
         #[arg(short, long)]
         force: bool,
     },
+    /// Let only the newest holder of a lock change a volume
+    Fence {
+        /// Its name, or its far:// address
+        name: String,
+        /// The lock
+        #[arg(long, value_name = "NAME")]
+        lock: String,
+    },
+    /// Let anyone change it again
+    Unfence {
+        /// Its name, or its far:// address
+        name: String,
+    },
     /// Delete a volume and its data
     Remove {
         /// Its name, or its far:// address
@@ -95,6 +108,22 @@ pub fn run(Flags { action, node, timeout }: Flags, output: Output) -> Result<()>
             let volume = node.resize(address.name(), bytes, force)?;
             output.report(&volume, format_args!("{} now has {}", quoted(address), size(bytes)))?;
         }
+        Action::Fence { name, lock } => {
+            let (mut node, address) = locate(&name)?;
+            let (volume, lock) = (node.fence(address.name(), &lock)?, quoted(&lock));
+            output.report(
+                &volume,
+                format_args!(
+                    "{} now takes changes only under: farlane lock {lock} -- COMMAND",
+                    quoted(address)
+                ),
+            )?;
+        }
+        Action::Unfence { name } => {
+            let (mut node, address) = locate(&name)?;
+            let volume = node.unfence(address.name())?;
+            output.report(&volume, format_args!("{} has no fence", quoted(address)))?;
+        }
         Action::Remove { name } => {
             let (mut node, address) = locate(&name)?;
             node.remove(address.name())?;
@@ -118,9 +147,10 @@ pub fn show(volumes: &[VolumeInfo], output: Output) -> std::io::Result<()> {
     for volume in volumes {
         let notes = match &volume.problem {
             Some(problem) => problem.to_string(),
-            None => [(volume.read_only, "read-only "), (volume.direct, "direct")]
+            None => [(volume.read_only, "read-only "), (volume.direct, "direct ")]
                 .into_iter()
-                .filter_map(|(is, note)| is.then_some(note))
+                .filter_map(|(is, note)| is.then(|| note.to_owned()))
+                .chain(volume.fence.iter().map(|it| format!("fenced by {}", quoted(&it.lock))))
                 .collect(),
         };
         let cells =

@@ -36,20 +36,23 @@ pub enum Action {
 #[derive(clap::Args)]
 #[command(after_help = "A NAME that ends in * covers all that start so. Add :ro for one that may \
     only be read.\nExample: farlane auth issue alice --volume 'alice-*' --volume models:ro")]
-#[command(group = clap::ArgGroup::new("permits").args(["volume", "region", "serve"]).required(true).multiple(true))]
+#[command(group = clap::ArgGroup::new("permits").args(["volume", "lock", "region", "serve"]).required(true).multiple(true))]
 pub struct Issue {
     /// The tenant
     name: String,
     /// A volume that it may use, create and remove; may be repeated
     #[arg(long, value_name = "NAME")]
     volume: Vec<String>,
+    /// A lock that it may take, or with :ro take shared; may be repeated
+    #[arg(long, value_name = "NAME")]
+    lock: Vec<String>,
     /// A published region or a listener that it may use; may be repeated
     #[arg(long, value_name = "NAME")]
     region: Vec<String>,
     /// A name that it may itself answer to on the network; a node takes '*'
     #[arg(long, value_name = "NAME")]
     serve: Vec<String>,
-    /// Let it only read all those volumes and regions
+    /// Let it only read all those volumes and regions, and share those locks
     #[arg(long)]
     read_only: bool,
     /// Where to write it, or - for standard output [default: NAME.credential]
@@ -124,6 +127,7 @@ impl Issue {
             None => Permit::new(resource, name.strip_suffix(":rw").unwrap_or(name), usual),
         };
         let volumes = self.volume.iter().map(|name| usable(Resource::Volume, name));
+        let locks = self.lock.iter().map(|name| usable(Resource::Lock, name));
         let regions = self.region.iter().map(|name| usable(Resource::Region, name));
         ensure!(
             !self.serve.iter().any(|name| name.ends_with(":ro")),
@@ -131,7 +135,7 @@ impl Issue {
         );
         let served =
             self.serve.iter().map(|name| Permit::new(Resource::Serve, name, Access::Write));
-        Ok(volumes.chain(regions).chain(served).collect::<Result<_, _>>()?)
+        Ok(volumes.chain(locks).chain(regions).chain(served).collect::<Result<_, _>>()?)
     }
 }
 

@@ -1,6 +1,7 @@
 //! `farlane bench`
 
 mod fabric;
+mod lock;
 pub mod measure;
 pub mod mq;
 mod volume;
@@ -17,6 +18,8 @@ use crate::output::Output;
 pub enum Suite {
     /// Messages and one-sided operations, on each lane
     Fabric(Box<fabric::Flags>),
+    /// Acquires and releases, on shared memory and UDP, and what the policies do
+    Lock(Box<lock::Flags>),
     /// ZeroMQ's sockets: on shared memory, on plain TCP, and between threads
     Mq(Box<mq::Flags>),
     /// Random blocks of 4 KiB, in memory and on disk
@@ -26,6 +29,7 @@ pub enum Suite {
 pub fn run(suite: Suite, output: Output) -> Result<()> {
     match suite {
         Suite::Fabric(flags) => fabric::run(*flags, output),
+        Suite::Lock(flags) => lock::run(*flags, output),
         Suite::Mq(flags) => mq::run(*flags, output),
         Suite::Volume(flags) => volume::run(*flags, output),
     }

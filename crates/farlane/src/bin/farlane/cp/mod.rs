@@ -41,6 +41,12 @@ pub struct Flags {
     /// How long to wait for a name or a node to appear
     #[arg(long, default_value = "5s", value_parser = crate::flags::time)]
     timeout: Duration,
+    /// The token for a fenced volume, as `farlane lock` passes it
+    #[arg(long, env = "FARLANE_TOKEN")]
+    token: Option<u64>,
+    /// The lock that the token is of; volumes of other locks then ignore it
+    #[arg(long, env = "FARLANE_LOCK", value_name = "NAME")]
+    lock: Option<String>,
 }
 
 #[derive(serde::Serialize)]
@@ -86,7 +92,8 @@ pub fn run(flags: Flags, output: Output) -> Result<()> {
         None => Ok(Place::File(argument.into())),
     };
     let memory = Memory::new(pump::MEMORY)?;
-    let options = store::Options::new().timeout(flags.timeout);
+    let options = store::Options::new().timeout(flags.timeout).token(flags.token.unwrap_or(0));
+    let options = flags.lock.iter().fold(options, |options, lock| options.lock(lock));
     let mut source: Box<dyn Source> = match place(from, &flags.source, true)? {
         Place::File(path) => Box::new(Reader::open(&path)?),
         Place::Volume(address) => Box::new(Volume::open(&address, &memory, &options)?),

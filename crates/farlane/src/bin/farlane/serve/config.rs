@@ -1,8 +1,10 @@
-//! A node's configuration file, whose keys are the long flags of `farlane serve`.
+//! A node's configuration file, whose keys are the long flags of `farlane serve`, and its quotas.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use farlane::lock::Quota;
 use farlane::store::Cache;
 use serde::de::{Error, IntoDeserializer, value};
 use serde::{Deserialize, Deserializer};
@@ -27,6 +29,16 @@ pub struct Config {
     #[serde(deserialize_with = "size")]
     pub memory_limit: Option<u64>,
     pub file: Vec<File>,
+    pub locks: Locks,
+    /// By tenant, and under `*` for any other.
+    pub quota: BTreeMap<String, Quota>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
+pub struct Locks {
+    pub udp: Option<bool>,
+    pub per_client: Option<usize>,
 }
 
 #[derive(Deserialize)]

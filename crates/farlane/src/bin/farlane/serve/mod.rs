@@ -3,11 +3,13 @@
 mod config;
 
 use std::path::PathBuf;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail};
 use config::Config;
 use farlane::auth::Source;
+use farlane::lock::{Server, ServerOptions};
 use farlane::store::{Cache, NODE, ServedFile, Target, TargetOptions};
 use farlane::{Address, Domain, Idle};
 use serde::{Deserialize, Serialize};
@@ -18,6 +20,9 @@ use crate::output::{Output, quoted};
 /// How long a node that has just been killed may still have its name.
 const DYING: Duration = Duration::from_millis(500);
 
+/// The lock server, once it is known whether there is one.
+type Locks = Arc<OnceLock<Option<Server>>>;
+
 #[derive(Clone, clap::Args)]
 pub struct Flags {
     /// Files or block devices to serve, each under its own name
@@ -26,7 +31,7 @@ pub struct Flags {
     /// Let initiators change those files
     #[arg(long, requires = "files")]
     writable: bool,
-    /// Where volumes are kept [default: ~/.local/share/farlane]
+    /// Where volumes and leases are kept [default: ~/.local/share/farlane]
     #[arg(long, value_name = "DIR", env = "FARLANE_DATA")]
     data: Option<PathBuf>,
     #[command(flatten)]
@@ -64,6 +69,7 @@ struct Settings {
     /// The credential, if it is the file's to choose.
     auth: Option<String>,
     options: TargetOptions,
+    locks: ServerOptions,
 }
 
 impl Settings {
@@ -76,6 +82,7 @@ impl Settings {
             ("data", ours.data != theirs.data),
             ("cpu", ours.cpus != theirs.cpus),
             ("poll", ours.idle != theirs.idle),
+            ("udp", self.locks.udp != new.locks.udp),
             ("cache", ours.cache != theirs.cache),
         ];
         changes.into_iter().filter_map(|(name, differs)| differs.then_some(name)).collect()
@@ -111,7 +118,17 @@ impl Flags {
             (file.name, file.writable) = (name.unwrap_or(file.name), writable);
             options.files.push(file);
         }
-        Ok(Settings { listen, auth: auth.map(|path| path.to_string_lossy().into()), options })
+        let mut locks = ServerOptions::default();
+        (locks.idle, locks.quotas) = (options.idle, config.quota);
+        locks.udp = config.locks.udp.unwrap_or(locks.udp);
+        locks.per_client = config.locks.per_client.unwrap_or(locks.per_client);
+        locks.check()?;
+        Ok(Settings {
+            listen,
+            auth: auth.map(|path| path.to_string_lossy().into()),
+            options,
+            locks,
+        })
     }
 }
 
@@ -127,7 +144,12 @@ pub fn run(flags: Flags, output: Output) -> Result<()> {
     let settings = flags.clone().settle()?;
     crate::become_a_server()?;
     let orders = crate::Orders::new()?;
-    let (target, is_local) = start(&settings)?;
+    let locks = Locks::default();
+    let (target, is_local) = start(&settings, locks.clone())?;
+    // Volumes are of use without locks. The target has the data directory by now.
+    let server = start_locks(&settings, &target)
+        .inspect_err(|error| tracing::warn!("no locks are served: {error:#}"));
+    let server = locks.get_or_init(|| server.ok()).as_ref();
 
     let (address, volumes) = (target.address(), target.volumes());
     let serving = Serving {
@@ -153,7 +175,7 @@ pub fn run(flags: Flags, output: Output) -> Result<()> {
         suggest(&near, volumes.iter().find(|it| it.problem.is_none()).map(|it| &*it.name), output)?;
     }
 
-    orders.until_stopped(|| match reload(&target, flags.clone(), &settings) {
+    orders.until_stopped(|| match reload(&target, server, flags.clone(), &settings) {
         Ok(()) => tracing::warn!("reloaded the settings"),
         Err(error) => tracing::warn!("the old settings stay in force: {error:#}"),
     });
@@ -161,9 +183,10 @@ pub fn run(flags: Flags, output: Output) -> Result<()> {
     Ok(())
 }
 
-fn reload(target: &Target, flags: Flags, first: &Settings) -> Result<()> {
+fn reload(target: &Target, locks: Option<&Server>, flags: Flags, first: &Settings) -> Result<()> {
     let settings = flags.settle()?;
     target.reconfigure(&settings.options)?;
+    locks.map_or(Ok(()), |locks| locks.reconfigure(&settings.locks))?;
     for name in first.fixed_but_changed(&settings) {
         tracing::warn!("the change to {name} takes effect only when the node is restarted");
     }
@@ -171,7 +194,10 @@ fn reload(target: &Target, flags: Flags, first: &Settings) -> Result<()> {
 }
 
 /// Also says whether it is this host's node. A second node is of use only through a port.
-fn start(Settings { listen, auth, options }: &Settings) -> Result<(Target, bool)> {
+fn start(
+    Settings { listen, auth, options, .. }: &Settings,
+    locks: Locks,
+) -> Result<(Target, bool)> {
     let (domain, start) = (Domain::new()?, Instant::now());
     let name = Address::local(NODE)?.with_option("lane=shm")?.with_auth(Some("none")).to_string();
     let is_local = loop {
@@ -185,15 +211,37 @@ fn start(Settings { listen, auth, options }: &Settings) -> Result<(Target, bool)
     if address.auth().is_none() {
         address = address.with_auth(auth.as_deref());
     }
-    let target = Target::start(&address.to_string(), options)?;
+    let waiting = locks.clone();
+    let target = Target::start_beside(&address.to_string(), options, move |connection, info| {
+        if let Some(server) = waiting.wait() {
+            server.adopt(connection, info);
+        }
+    })?;
     if !is_local {
-        ensure!(
-            listen.listen.is_some(),
-            "a node runs on this host already; stop it, or give this one a port with --listen"
-        );
+        if listen.listen.is_none() {
+            locks.get_or_init(|| None);
+            bail!(
+                "a node runs on this host already; stop it, or give this one a port with --listen"
+            );
+        }
         tracing::warn!("far:/// is another node's, so this one is reached by its port alone");
     }
     Ok((target, is_local))
+}
+
+fn start_locks(
+    Settings { listen, options, locks, .. }: &Settings,
+    target: &Target,
+) -> Result<Server> {
+    let server = Server::start(options.data.clone().unwrap_or_default().join("locks"), locks)?;
+    let asked = listen.listen.as_deref().map(flags::node).transpose()?;
+    if let (Some((host, port)), Some((_, advertised))) =
+        (asked.as_ref().and_then(Address::host), target.address().host())
+        && let Err(error) = server.listen_udp((host, if port == 0 { advertised } else { port }))
+    {
+        tracing::warn!("clients will take locks over the fabric: {error}");
+    }
+    Ok(server)
 }
 
 fn suggest(node: &Address, volume: Option<&str>, output: Output) -> Result<()> {
@@ -204,5 +252,7 @@ fn suggest(node: &Address, volume: Option<&str>, output: Output) -> Result<()> {
     }
     output.say(format_args!("    farlane cp {} copy.img", at(volume.unwrap_or("disk"))?))?;
     let node = if node.host().is_some() { format!(" {}", quoted(node)) } else { String::new() };
-    Ok(output.say(format_args!("    farlane volume list{node}"))?)
+    output.say(format_args!("    farlane volume list{node}"))?;
+    let node = if node.is_empty() { node } else { format!(" --node{node}") };
+    Ok(output.say(format_args!("    farlane lock nightly{node} -- sleep 10"))?)
 }

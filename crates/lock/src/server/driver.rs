@@ -1,0 +1,383 @@
+//! The server's thread: it joins connections and datagrams to the service's sessions.
+
+use std::net::SocketAddr;
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
+
+use farlane_fabric::parts::{Spinner, random};
+use farlane_fabric::{
+    self as fabric, Address, ConnectionId, Detached, Domain, Event, Events, Idle, Info, Lane,
+    Poller,
+};
+use foldhash::HashMap;
+use zerocopy::{FromBytes, IntoBytes};
+
+use crate::limits::WINDOW;
+use crate::service::{Policy, Record, Service};
+use crate::wire::control::{self, Answer, Greeting, Hello, Secret, Welcome, Wish};
+use crate::wire::datagram::{self, Channel, MAX_DATAGRAM, MAX_OPS};
+use crate::wire::op::Op;
+use crate::{Error, Result, udp};
+
+/// The operations in one message of the fabric.
+const MESSAGE_OPS: usize = 256;
+
+/// How many datagrams are taken before the connections get a turn.
+const DATAGRAMS_AT_ONCE: usize = 64;
+
+/// While datagrams are coming, idle connections are looked at only this often.
+const LOOK_EVERY: Duration = Duration::from_micros(50);
+
+/// The pause before a journal that has failed is tried again.
+const RETRY: Duration = Duration::from_secs(1);
+
+/// Timers.
+const SERVICE: u64 = 0;
+const JOURNAL: u64 = 1;
+
+pub(super) enum Order {
+    Listen(String, mpsc::Sender<Result<Address>>),
+    Adopt(Box<Detached>, Arc<Info>),
+    Udp(udp::Socket),
+    Policy(Policy),
+    /// The journal has, or has not, made this revision durable.
+    Written(u64, Result<()>),
+    Stop,
+}
+
+/// How a session's client is reached.
+struct Link {
+    connection: Option<ConnectionId>,
+    /// What it is told once that revision is durable. It is not listened to before.
+    welcome: Option<(Welcome, u64)>,
+    /// With where its last datagram came from.
+    datagrams: Option<(Channel, Option<SocketAddr>)>,
+    /// A client on this host that has used its connection keeps it for as long as it trusts a lock.
+    /// So the kernel's word that it has gone is enough.
+    is_local: bool,
+    has_spoken: bool,
+}
+
+pub(super) struct Driver {
+    poller: Poller,
+    service: Service,
+    links: HashMap<u32, Link>,
+    sessions: HashMap<ConnectionId, u32>,
+    udp: Option<udp::Socket>,
+    /// When a datagram last came, while they are being spun for.
+    heard_at: Option<Instant>,
+    spinner: Spinner,
+    datagram: Vec<u8>,
+    timer: Option<Instant>,
+    scribe: mpsc::Sender<(u64, Record)>,
+    /// The last revision that is durable, and whether the journal is busy or resting.
+    durable: u64,
+    is_writing: bool,
+    unwelcomed: Vec<u32>,
+}
+
+impl Driver {
+    pub fn new(
+        poller: Poller,
+        idle: Idle,
+        record: &Record,
+        policy: Policy,
+        scribe: mpsc::Sender<(u64, Record)>,
+    ) -> Self {
+        let mut spinner = Spinner::default();
+        spinner.idle = idle;
+        Self {
+            poller,
+            service: Service::new(record, policy, random(), Instant::now()),
+            links: HashMap::default(),
+            sessions: HashMap::default(),
+            udp: None,
+            heard_at: None,
+            spinner,
+            datagram: Vec::new(),
+            timer: None,
+            scribe,
+            durable: 0,
+            is_writing: false,
+            unwelcomed: Vec::new(),
+        }
+    }
+
+    pub fn run(mut self, orders: &mpsc::Receiver<Order>) {
+        let (mut events, mut room, mut look_at) = (Events::new(), [0; MAX_DATAGRAM], None);
+        loop {
+            self.keep_house();
+            let now = self.heard_at.map(|heard_at| self.spin_for_datagrams(heard_at, &mut room));
+            if self.heard_at.is_some() && now < look_at {
+                continue;
+            }
+            let timeout = self.heard_at.map(|_| Duration::ZERO);
+            self.poller.poll(&mut events, timeout).expect("a thread does not outlive a fork");
+            look_at = now.filter(|_| events.is_empty()).map(|now| now + LOOK_EVERY);
+            for event in &mut events {
+                match event {
+                    Event::Woken if !orders.try_iter().all(|order| self.obey(order)) => {
+                        return self.leave();
+                    }
+                    event => self.on_event(event),
+                }
+                self.deliver();
+            }
+        }
+    }
+
+    /// Sets the service's timer, and has the journal catch up. A server that nobody uses writes nothing.
+    #[inline]
+    fn keep_house(&mut self) {
+        if let Some(next) =
+            self.service.next_time().filter(|&next| self.timer.is_none_or(|it| next < it))
+        {
+            self.timer = self.poller.set_timer(SERVICE, next).ok().map(|()| next);
+        }
+        if !self.is_writing && self.is_unsaved() {
+            self.is_writing =
+                self.scribe.send((self.service.revision, self.service.record())).is_ok();
+        }
+    }
+
+    #[inline]
+    fn is_unsaved(&self) -> bool {
+        self.service.revision > self.durable.max(1) || !self.unwelcomed.is_empty()
+    }
+
+    fn leave(self) {
+        if self.is_unsaved() {
+            let _ = self.scribe.send((self.service.revision, self.service.record()));
+        }
+    }
+
+    /// False if it is to stop.
+    fn obey(&mut self, order: Order) -> bool {
+        match order {
+            Order::Listen(address, done) => {
+                let options = fabric::Options::new()
+                    .max_message(64 << 10)
+                    .any_name(true)
+                    .checks_tenants(true);
+                let listening = Domain::new()
+                    .and_then(|domain| self.poller.listen(&domain, &address, &options));
+                let _ = done.send(listening.map(|(_, address)| address).map_err(Error::from));
+            }
+            Order::Adopt(connection, info) => {
+                self.poller.attach(*connection).into_iter().for_each(|it| self.greet(it, &info));
+            }
+            Order::Udp(socket) => self.udp = self.poller.watch(&socket, 0).ok().map(|()| socket),
+            Order::Policy(policy) => self.service.set_policy(policy, Instant::now()),
+            Order::Written(revision, outcome) => self.written(revision, outcome),
+            Order::Stop => return false,
+        }
+        self.deliver();
+        true
+    }
+
+    #[inline]
+    fn on_event(&mut self, event: Event) {
+        match event {
+            Event::Message { connection, message } => {
+                let Some(&session) = self.sessions.get(&connection) else { return };
+                let link =
+                    self.links.get_mut(&session).expect("a session with a connection has a link");
+                // No client that reads its answers can be owed more.
+                let is_reading = self
+                    .service
+                    .answers(session)
+                    .is_some_and(|(owed, claims)| owed.len() <= 2 * (claims + WINDOW));
+                match <[Op]>::ref_from_bytes(&message) {
+                    Ok(ops) if link.welcome.is_none() && is_reading => {
+                        link.has_spoken = true;
+                        self.service.hear(session, ops, &Instant::now);
+                    }
+                    _ => self.poller.abort(connection),
+                }
+            }
+            Event::Connected { connection, info, .. } => self.greet(connection, &info),
+            Event::Ready { connection } => {
+                self.service.answered.extend(self.sessions.get(&connection))
+            }
+            Event::Closed { connection, reason } => self.lose(connection, &reason),
+            Event::Descriptor { readable: true, .. } => {
+                _ = self.heard_at.get_or_insert_with(Instant::now)
+            }
+            Event::Timer { tag: SERVICE } => {
+                self.timer = None;
+                self.service.advance(Instant::now());
+            }
+            Event::Timer { tag: JOURNAL } => self.is_writing = false,
+            _ => {}
+        }
+    }
+
+    fn greet(&mut self, connection: ConnectionId, info: &Info) {
+        let answer = match control::decode(&info.greeting) {
+            Some(Greeting { wish: Wish::Session(hello), .. }) => {
+                match self.attach(connection, &hello, info) {
+                    Ok(()) => return,
+                    Err(Error::LeaseEnded) => Answer::Ended,
+                    Err(error) => Answer::refusal(&error),
+                }
+            }
+            Some(Greeting { wish: Wish::List { prefix }, .. }) => {
+                Answer::Listing(self.service.list(&info.peer, &prefix))
+            }
+            None => Answer::refusal(&Error::Refused(
+                "the greeting is for no service here; upgrade the node".into(),
+            )),
+        };
+        self.say_last(connection, &answer);
+    }
+
+    fn say_last(&mut self, connection: ConnectionId, answer: &Answer) {
+        let _ = self.poller.send(connection, &control::encode(answer));
+        self.poller.close(connection);
+    }
+
+    fn attach(&mut self, connection: ConnectionId, hello: &Hello, info: &Info) -> Result<()> {
+        let (mut welcome, revision) =
+            self.service.attach(hello, &info.peer, Secret(random()), Instant::now())?;
+        let (session, is_local) = (welcome.session, info.lane == Lane::Shm);
+        // A new secret for each connection ends whatever is still on its way from the last.
+        welcome.secret =
+            (hello.datagrams && !is_local && self.udp.is_some()).then(|| Secret(random()));
+        let datagrams = welcome.secret.map(|secret| (Channel::new(session, &secret.0, true), None));
+        let link = Link {
+            connection: Some(connection),
+            welcome: Some((welcome, revision)),
+            datagrams,
+            is_local,
+            has_spoken: false,
+        };
+        if let Some(old) = self.links.insert(session, link).and_then(|old| old.connection) {
+            self.sessions.remove(&old);
+            self.poller.abort(old);
+        }
+        self.sessions.insert(connection, session);
+        self.unwelcomed.push(session);
+        self.welcome();
+        Ok(())
+    }
+
+    fn welcome(&mut self) {
+        self.unwelcomed.retain(|session| {
+            let Some(Link { connection: Some(connection), welcome, .. }) =
+                self.links.get_mut(session)
+            else {
+                return false;
+            };
+            if let Some((welcome, _)) = welcome.take_if(|(_, revision)| *revision <= self.durable) {
+                let _ = self.poller.send(*connection, &control::encode(&Answer::Welcome(welcome)));
+                self.service.answered.push(*session);
+            }
+            welcome.is_some()
+        });
+    }
+
+    fn written(&mut self, revision: u64, outcome: Result<()>) {
+        let Err(error) = outcome else {
+            (self.durable, self.is_writing) = (revision, false);
+            return self.welcome();
+        };
+        tracing::warn!("no new client can take locks: {error}");
+        let _ = self.poller.set_timer(JOURNAL, Instant::now() + RETRY);
+        for session in std::mem::take(&mut self.unwelcomed) {
+            let link = self.links.get(&session).filter(|link| link.welcome.is_some());
+            if let Some(connection) = link.and_then(|link| link.connection) {
+                self.say_last(connection, &Answer::refusal(&error));
+            }
+        }
+    }
+
+    fn lose(&mut self, connection: ConnectionId, reason: &fabric::Error) {
+        let Some(session) = self.sessions.remove(&connection) else { return };
+        let link = self.links.get_mut(&session).expect("a session with a connection has a link");
+        link.connection = None;
+        let has_gone = matches!(reason, fabric::Error::PeerLost(_) | fabric::Error::Closed);
+        match link.is_local && link.has_spoken && has_gone {
+            true => self.service.end(session, Instant::now()),
+            false => self.service.detach(session),
+        }
+    }
+
+    /// Takes the datagrams that have come, and gives the time. It stops spinning when none does.
+    #[inline]
+    fn spin_for_datagrams(&mut self, heard_at: Instant, room: &mut udp::Room) -> Instant {
+        let count = (0..DATAGRAMS_AT_ONCE).map_while(|_| self.take_datagram(room)).count();
+        let now = Instant::now();
+        if count > 0 {
+            self.heard_at = Some(now);
+        } else if self.spinner.has_time(heard_at, now, false) {
+            return self.spinner.give_way(now);
+        } else {
+            self.heard_at = None;
+        }
+        now
+    }
+
+    /// `None` if there is none.
+    #[inline]
+    fn take_datagram(&mut self, room: &mut udp::Room) -> Option<()> {
+        let (datagram, from) = self.udp.as_ref()?.receive(room)?;
+        if let Some(session) = datagram::session_of(datagram)
+            && let Some(Link { datagrams: Some((channel, far)), welcome: None, .. }) =
+                self.links.get_mut(&session)
+            && let Some(ops) = channel.open(datagram)
+        {
+            *far = Some(from);
+            self.service.hear(session, ops, &Instant::now);
+            self.deliver();
+        }
+        Some(())
+    }
+
+    /// Sends the service's answers, and lets go of the sessions that it has ended.
+    #[inline]
+    fn deliver(&mut self) {
+        for index in 0..self.service.answered.len() {
+            self.send_answers(self.service.answered[index]);
+        }
+        self.service.answered.clear();
+        while let Some(session) = self.service.ended.pop() {
+            if let Some(connection) = self.links.remove(&session).and_then(|link| link.connection) {
+                self.sessions.remove(&connection);
+                self.say_last(connection, &Answer::Ended);
+            }
+        }
+    }
+
+    /// What cannot be sent for want of a link is dropped, since the client asks again on its next.
+    #[inline]
+    fn send_answers(&mut self, session: u32) {
+        let Some((answers, _)) = self.service.answers(session) else { return };
+        match (self.links.get_mut(&session), &self.udp) {
+            (Some(Link { datagrams: Some((channel, Some(far))), .. }), Some(udp)) => {
+                for ops in answers.chunks(MAX_OPS) {
+                    channel.seal(ops, &mut self.datagram);
+                    udp.send_to(&self.datagram, far);
+                }
+            }
+            (
+                Some(&mut Link {
+                    connection: Some(connection),
+                    datagrams: None,
+                    welcome: None,
+                    ..
+                }),
+                _,
+            ) => {
+                let sent = answers
+                    .chunks(MESSAGE_OPS)
+                    .take_while(|ops| self.poller.send(connection, ops.as_bytes()).is_ok());
+                let count: usize = sent.map(<[Op]>::len).sum();
+                if count < answers.len() {
+                    return drop(answers.drain(..count));
+                }
+            }
+            _ => {}
+        }
+        answers.clear();
+    }
+}

@@ -1,0 +1,162 @@
+//! The end that keeps the locks.
+//!
+//! One thread, the `driver`, owns the service and all its connections. Another writes the `journal`.
+
+mod driver;
+mod journal;
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::path::Path;
+use std::sync::{Arc, mpsc};
+use std::thread::JoinHandle;
+
+use driver::{Driver, Order};
+use farlane_fabric::parts::spawn_quiet;
+use farlane_fabric::{Address, Detached, Idle, Info, Poller, Waker};
+use journal::Journal;
+
+use crate::error::During;
+use crate::limits::{CLIENT_CLAIMS, MAX_CLIENT_CLAIMS};
+use crate::service::Policy;
+use crate::{Error, Quota, Result, udp};
+
+/// What a server allows, and how it waits.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct ServerOptions {
+    /// The holds and waits that one client may have.
+    pub per_client: usize,
+    /// By tenant. That of `*` is for each tenant that has none of its own.
+    pub quotas: BTreeMap<String, Quota>,
+    /// Whether clients may use UDP, which is authenticated and not encrypted.
+    pub udp: bool,
+    /// How its thread waits.
+    pub idle: Idle,
+}
+
+impl Default for ServerOptions {
+    fn default() -> Self {
+        Self {
+            per_client: CLIENT_CLAIMS,
+            quotas: BTreeMap::new(),
+            udp: true,
+            idle: Idle::default(),
+        }
+    }
+}
+
+impl ServerOptions {
+    /// Refuses options that no server would take.
+    pub fn check(&self) -> Result<()> {
+        self.policy().map(drop)
+    }
+
+    fn policy(&self) -> Result<Policy> {
+        if !(1..=MAX_CLIENT_CLAIMS).contains(&self.per_client) {
+            let text = format!(
+                "a client may be allowed from 1 to {MAX_CLIENT_CLAIMS} locks, and not {}",
+                self.per_client
+            );
+            return Err(Error::Invalid(text.into()));
+        }
+        Ok(Policy { per_client: self.per_client, quotas: self.quotas.clone() })
+    }
+}
+
+/// Serves locks on threads of its own, until it is dropped. Its clients then keep theirs, and declare
+/// them to the next server that has its directory.
+pub struct Server {
+    post: Post,
+    has_udp: bool,
+    threads: Vec<JoinHandle<()>>,
+}
+
+/// Where the driver's orders are left.
+#[derive(Clone)]
+struct Post(mpsc::Sender<Order>, Waker);
+
+impl Post {
+    fn send(&self, order: Order) {
+        let _ = self.0.send(order);
+        self.1.wake();
+    }
+}
+
+impl Server {
+    /// Takes over from the last server that had `directory`, which is made if it is missing.
+    pub fn start(directory: impl AsRef<Path>, options: &ServerOptions) -> Result<Self> {
+        let (policy, (journal, record)) = (options.policy()?, Journal::open(directory.as_ref())?);
+        let (mut poller, (sender, orders), (scribe, records)) =
+            (Poller::new()?, mpsc::channel(), mpsc::channel());
+        poller.set_idle(options.idle);
+        let post = Post(sender, poller.waker());
+        let mut server = Self { post: post.clone(), has_udp: options.udp, threads: Vec::new() };
+
+        let driver = Driver::new(poller, options.idle, &record, policy, scribe);
+        let write = move || {
+            for (revision, record) in records {
+                post.send(Order::Written(revision, journal.write(record)));
+            }
+        };
+        server.threads.push(spawn_quiet("farlane-journal", write).during("start a thread")?);
+        server.threads.push(
+            spawn_quiet("farlane-locks", move || driver.run(&orders)).during("start a thread")?,
+        );
+        Ok(server)
+    }
+
+    /// Accepts clients at an address of the fabric, and their datagrams at its port. Gives the address
+    /// that they should use.
+    pub fn listen(&self, address: &str) -> Result<Address> {
+        let (asked, (done, result)) = (address.parse::<Address>()?, mpsc::channel());
+        self.post.send(Order::Listen(address.into(), done));
+        let bound = result.recv().map_err(|_| Error::System("the server has failed".into()))??;
+        if let (Some((host, _)), Some((_, port))) = (asked.host(), bound.host()) {
+            self.listen_udp((host, port))?;
+        }
+        // A local name is part of the way to the server.
+        Ok(if bound.host().is_none() {
+            bound.clone().with_via(bound.name())?.with_name("")?
+        } else {
+            bound
+        })
+    }
+
+    /// Takes a client that another listener has accepted, as a node's does.
+    pub fn adopt(&self, connection: Detached, info: Arc<Info>) {
+        self.post.send(Order::Adopt(connection.into(), info));
+    }
+
+    /// Takes the datagrams of such clients, at that listener's address and port, if the options allow.
+    pub fn listen_udp(&self, address: impl ToSocketAddrs) -> Result<()> {
+        let addresses: Vec<SocketAddr> =
+            address.to_socket_addrs().during("find where to listen")?.collect();
+        if let Some(&address) = addresses.first().filter(|_| self.has_udp) {
+            let socket =
+                udp::Socket::bind(address).during(format_args!("take UDP at {address}"))?;
+            self.post.send(Order::Udp(socket));
+        }
+        Ok(())
+    }
+
+    /// Takes a new [`per_client`](ServerOptions::per_client) and new [`quotas`](ServerOptions::quotas),
+    /// which take no lock away. The other options are fixed at the start.
+    pub fn reconfigure(&self, options: &ServerOptions) -> Result<()> {
+        options.policy().map(|policy| self.post.send(Order::Policy(policy)))
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        self.post.send(Order::Stop);
+        self.threads.drain(..).for_each(|thread| _ = thread.join());
+    }
+}
+
+impl fmt::Debug for Server {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.debug_struct("Server").finish_non_exhaustive()
+    }
+}
