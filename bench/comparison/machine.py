@@ -62,6 +62,9 @@ class Machine:
     def port(self) -> str:
         return str(next(self._ports))
 
+    def is_listening(self, port: str) -> bool:
+        return bool(self.run(["ss", "-Hltn", f"sport = {port}"]))
+
     def on_core(self, core: int | None, command: Sequence[str]) -> list[str]:
         """Clients have core 0, and servers core 1. `None` is both."""
         return [
@@ -90,5 +93,5 @@ class Machine:
         """Runs a command as a server and then as its client, and gives the client's output."""
         port = self.port()
         serve, connect = ([*command, flag, port] for flag in port_flags)
-        with self.serving(serve, lambda: self.run(["ss", "-Hltn", f"sport = {port}"]), **variables):
+        with self.serving(serve, lambda: self.is_listening(port), **variables):
             return self.run(self.on_core(0, [*connect, "127.0.0.1"]), variables)

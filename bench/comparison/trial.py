@@ -38,7 +38,7 @@ class Trial:
     rows: Sequence[Row]
     # Whether both ends run here, so that it matters where the cores are.
     is_local: bool = True
-    # Whether its peer takes minutes to build, so that a quick run leaves it out.
+    # Whether it takes long, or its peer does to build, so that a quick run leaves it out.
     is_long: bool = False
 
 

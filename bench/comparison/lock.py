@@ -1,0 +1,135 @@
+"""Locks beside Redis, PostgreSQL's advisory locks and etcd."""
+
+import json
+import os
+import re
+import time
+from base64 import b64encode
+from contextlib import closing
+from http.client import HTTPConnection
+from pathlib import Path
+from typing import Any
+
+from .machine import Failure, Figures, Machine
+from .trial import Program, Row, Trial
+
+COMPARE_AND_DELETE = (
+    "if redis.call('get', KEYS[1]) == ARGV[1] then return redis.call('del', KEYS[1]) end return 0"
+)
+# The division fails unless the lock was held.
+ADVISORY_PAIR = "SELECT pg_advisory_lock(1);\nSELECT 1 / pg_advisory_unlock(1)::int;\n"
+
+
+def seconds(machine: Machine) -> float:
+    return 0.02 if machine.quick else 0.4
+
+
+def redis(machine: Machine) -> Figures:
+    port, client = machine.port(), machine.compiled("redis-locks")
+    server = ["redis-server", "--bind", "127.0.0.1", "--port", port, "--save", ""]
+    with machine.serving(server, lambda: machine.is_listening(port)):
+        script = machine.run(["redis-cli", "-p", port, "SCRIPT", "LOAD", COMPARE_AND_DELETE])
+
+        def rate(clients: int, pipeline: int) -> float:
+            load = map(str, (clients, pipeline, seconds(machine)))
+            return float(machine.run(machine.on_core(0, [client, port, script.strip(), *load])))
+
+        return {"redis": rate(1, 1), "redis.pipelined": rate(50, 32)}
+
+
+def postgresql(machine: Machine) -> Figures:
+    installed = Path("/usr/lib/postgresql").glob("*/bin/initdb")
+    if not (initdb := max(installed, key=lambda it: float(it.parts[-3]), default=None)):
+        raise Failure("PostgreSQL is missing: install Debian's package postgresql")
+    data, pair, port = machine.scratch / "postgresql", machine.scratch / "pair.sql", machine.port()
+    # It refuses to run as root.
+    user = ["unshare", "--map-user=65534", "--map-group=65534"] if os.geteuid() == 0 else []
+    if not data.exists():
+        machine.run([*user, str(initdb), "--no-sync", "-U", "bench", "-A", "trust", str(data)])
+        pair.write_text(ADVISORY_PAIR)
+    control = [*user, str(initdb.with_name("pg_ctl")), "-D", str(data), "-l", str(data / "log")]
+    machine.run(machine.on_core(1, [*control, "start", "-o", f"-F -h 127.0.0.1 -p {port} -k ''"]))
+    try:
+        length = "--transactions=2" if machine.quick else "--time=1"
+        flags = f"-h 127.0.0.1 -p {port} -U bench --no-vacuum -M prepared --client=50 {length}"
+        pgbench = [str(initdb.with_name("pgbench")), *flags.split(), "-f", str(pair), "postgres"]
+        output = machine.run(machine.on_core(0, pgbench))
+        return {"postgresql": float(re.findall(r"^tps = ([\d.]+)", output, re.MULTILINE)[0])}
+    finally:
+        machine.run([*control, "stop"])
+
+
+def etcd(machine: Machine) -> Figures:
+    port = machine.port()
+    clients, peers = (f"http://127.0.0.1:{it}" for it in (port, machine.port()))
+    server = [
+        "etcd",
+        f"--data-dir={machine.scratch / f'etcd-{port}'}",
+        *(f"--{flag}-client-urls={clients}" for flag in ("listen", "advertise")),
+        *(f"--{flag}-peer-urls={peers}" for flag in ("listen", "initial-advertise")),
+        f"--initial-cluster=default={peers}",
+        "--logger=zap",
+        "--log-level=error",
+    ]
+    with (
+        machine.serving(server, lambda: machine.is_listening(port)),
+        closing(HTTPConnection("127.0.0.1", int(port), timeout=30)) as connection,
+    ):
+
+        def call(path: str, **fields: object) -> Any:
+            connection.request("POST", f"/v3/{path}", json.dumps(fields).encode())
+            reply = connection.getresponse()
+            if reply.status != 200:
+                raise Failure(f"etcd refused {path}: {reply.read()!r}")
+            return json.load(reply)
+
+        lease, name = call("lease/grant", TTL=60)["ID"], b64encode(b"bench").decode()
+        start, pairs = time.monotonic(), 0
+        while time.monotonic() - start < seconds(machine):
+            call("lock/unlock", key=call("lock/lock", name=name, lease=lease)["key"])
+            pairs += 1
+        return {"etcd": pairs / (time.monotonic() - start)}
+
+
+def trial(rows: list[Row], *peers: Program, is_long: bool = False) -> Trial:
+    """Farlane's figures for these rows, and then the peers'."""
+    names = {name for row in rows for name in (row.figure, row.beside or "")}
+    ours = sorted(name for name in names if name.startswith("lock."))
+    return Trial([lambda machine: machine.farlane("lock", ours), *peers], rows, is_long=is_long)
+
+
+def rate(figure: str, beside: str, label: str, goal: float | None = None) -> Row:
+    return Row(f"lock.{figure}_rate", "op/s", beside, label, goal)
+
+
+def priorities(policy: str, goal: float | None = None) -> Row:
+    return rate(f"{policy}.high", f"lock.{policy}.low_rate", "the other client", goal)
+
+
+def tenants(policy: str, goal: float | None = None) -> Row:
+    larger = f"lock.{policy}.tenant_of_7_rate"
+    return rate(f"{policy}.tenant_of_3", larger, "the tenant of 7", goal)
+
+
+TRIALS = [
+    trial(
+        [
+            rate("shm.pair", "redis", "Redis", 150),
+            rate("udp.pair", "redis", "Redis", 6),
+            rate("udp.pipelined_pair", "redis.pipelined", "Redis, 50 pipelining 32", 8),
+        ],
+        redis,
+    ),
+    trial([rate("udp.pair", "etcd", "etcd")], etcd),
+    trial([rate("udp.hot_pair", "postgresql", "PostgreSQL", 8)], postgresql),
+    trial(
+        [
+            rate("shm.million_pair", "lock.shm.pair_rate", "no lock held", 0.5),
+            Row("lock.shm.million_memory", "MiB", goal=150),
+        ],
+        is_long=True,
+    ),
+    trial(
+        [priorities("fifo"), priorities("priority", 3), tenants("unlimited"), tenants("quota", 0.9)]
+    ),
+]
