@@ -9,13 +9,29 @@ import pytest
 from conftest import BUILD, CACHE, LANES, check, excused, isolated
 
 # They test what is absent here, or the draft interface.
-ABSENT = """
-    fuzzer tipc vmci gssapi ws_transport wss_transport
-    app_meta channel client_server dgram disconnect_msg hello_msg peer radio_dish reconnect_options
-    router_notify scatter_gather thread_safe xpub_manual_last_value
-""".split()
+ABSENT = [
+    "fuzzer",
+    "tipc",
+    "vmci",
+    "gssapi",
+    "ws_transport",
+    "wss_transport",
+    "app_meta",
+    "channel",
+    "client_server",
+    "dgram",
+    "disconnect_msg",
+    "hello_msg",
+    "peer",
+    "radio_dish",
+    "reconnect_options",
+    "router_notify",
+    "scatter_gather",
+    "thread_safe",
+    "xpub_manual_last_value",
+]
 
-PLATFORM = "LINUX IPC CURVE UIO SO_PEERCRED SO_BINDTODEVICE".split()
+PLATFORM = ["LINUX", "IPC", "CURVE", "UIO", "SO_PEERCRED", "SO_BINDTODEVICE"]
 
 
 def fetch_source(place):
