@@ -260,4 +260,5 @@ fn blocked_udp_gives_way_to_the_fabric() {
     assert_eq!(uses_udp(), [true]);
     host.drop("udp");
     assert_eq!(uses_udp(), [false]);
+    sh(&format!("{} farlane lock x --timeout 0 --node '{}' -- true", host.enter, host.node));
 }

@@ -41,6 +41,9 @@ fn commands_take_turns_and_give_their_status() {
         "in\n7\n"
     );
     assert_eq!(sh("farlane lock x -- sh -c 'kill $$'; echo $?"), "143\n");
+    assert_eq!(sh("farlane lock x -- bash -c 'kill -34 $$'; echo $?"), "162\n");
+    let inherited = "bash -c 'exec farlane lock x -- echo whole > >(sleep 0.3; cat)' | cat";
+    assert_eq!(sh(inherited), "whole\n");
     sh("farlane lock x --shared -- farlane lock x --shared --timeout 0 -- true");
     fails(
         "farlane lock x --shared -- farlane lock x --timeout 50ms -- true",
@@ -56,12 +59,15 @@ fn commands_take_turns_and_give_their_status() {
     assert!(claims().is_empty());
 }
 
-/// Starts a command that has a child in a session of its own, and gives that child's entry in /proc.
 fn hold(flags: &str) -> (Running, String) {
+    start_command(&format!("farlane lock x {flags} -- sh -c"))
+}
+
+/// Has `runner` run a script with a child in a session of its own, and gives that child's entry in /proc.
+fn start_command(runner: &str) -> (Running, String) {
     let _ = fs::remove_file("child");
-    let wrapper = Running::start(&format!(
-        "farlane lock x {flags} -- sh -c 'setsid sleep 600 & echo $! >new; mv new child; wait'"
-    ));
+    let wrapper =
+        Running::start(&format!("{runner} 'setsid sleep 600 & echo $! >new; mv new child; wait'"));
     eventually("the command started", || Path::new("child").exists());
     (wrapper, format!("/proc/{}", sh("cat child").trim()))
 }
@@ -73,6 +79,15 @@ fn the_command_and_its_children_stop_whatever_befalls_the_wrapper() {
             hold(if signal == Signal::STOP { "--lease 2s" } else { "--lease 60s" });
         wrapper.signal(signal);
         sh(&format!("farlane lock x --timeout 30s -- test ! -e {child}"));
+    }
+
+    // A shell signals a job's whole group.
+    for (signal, lease) in [("KILL", 60), ("STOP", 2)] {
+        let job = "echo $$ >job; exec farlane lock x --lease $0s -- sh -c \"$1\"";
+        let (_shell, child) = start_command(&format!("setsid --fork --wait sh -c '{job}' {lease}"));
+        sh(&format!("kill -{signal} -$(cat job)"));
+        sh(&format!("farlane lock x --timeout 30s -- test ! -e {child}"));
+        sh("kill -KILL -$(cat job) 2>/dev/null || true");
     }
 
     let (mut wrapper, child) = hold("");
@@ -170,7 +185,17 @@ fn cp_writes_a_fenced_volume_only_under_its_lock() {
     rig.start_node();
     assert_says(sh("farlane volume list"), "fenced by ledger");
     fails("farlane cp --force --token 1 one far:///disk", 1, "token 1 is not the newest");
-    fails("farlane volume remove disk", 1, "unfence");
+    fails("farlane volume remove disk", 1, "unfence it first");
+
+    // The fence of a memory volume outlasts it.
+    sh("farlane volume create ram --size 4k --memory; farlane volume fence ram --lock ledger");
+    sh("farlane cp --force --token 9 one far:///ram");
+    rig.node.kill();
+    rig.start_node();
+    fails("farlane cp --token 8 one far:///ram", 1, "which is 9");
+    fails("farlane cp --force one far:///ram", 1, "fenced by the lock");
+    sh("farlane cp --token 10 one far:///ram");
+    fails("farlane cp --force --token 9 one far:///ram", 1, "which is 10");
 
     rig.node.kill();
     let fence = r#"{"version":1,"lock":"old","mark":"77"}"#;

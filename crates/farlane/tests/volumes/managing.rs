@@ -87,7 +87,7 @@ fn a_name_cannot_reach_outside() {
     node.create(&"n".repeat(200), 512, Medium::File).unwrap();
     assert_eq!(
         sh("cat outside; ls data; ls -A data/volumes | wc -l"),
-        "secret\nlock\nvolumes\n2\n"
+        "secret\nlock\nlocks\nvolumes\n2\n"
     );
 }
 

@@ -329,15 +329,19 @@ impl Engine {
             Error::Unreachable(_) => !has_lease && is_too_late,
             _ => !has_lease,
         };
-        self.connection().into_iter().for_each(|connection| self.poller.abort(connection));
-        self.session.detach();
-        (self.line, self.udp, self.due) = (Line::Down(now + self.pause), None, Duration::ZERO);
-        self.pause = (self.pause * 2).min(PAUSE[1]);
+        self.drop_line(now);
         if gives_up {
             self.fail(error);
         } else if error == Error::LeaseEnded {
             self.session.forget_ticket();
         }
+    }
+
+    fn drop_line(&mut self, now: Duration) {
+        self.connection().into_iter().for_each(|connection| self.poller.abort(connection));
+        self.session.detach();
+        (self.line, self.udp, self.due) = (Line::Down(now + self.pause), None, Duration::ZERO);
+        self.pause = (self.pause * 2).min(PAUSE[1]);
     }
 
     /// Ends the lease and every claim, and tells those who wait.
@@ -348,8 +352,10 @@ impl Engine {
         self.woken.extend(self.watchers.drain().flat_map(|(_, wakers)| wakers));
     }
 
+    /// Never while the fabric is still to be tried.
     fn give_up_at(&self) -> Option<Duration> {
-        self.wanted_at.map(|at| at.saturating_add(self.options.timeout.max(LEAST_TIMEOUT)))
+        let wanted_at = self.wanted_at.filter(|_| self.leave_udp_at().is_none());
+        wanted_at.map(|at| at.saturating_add(self.options.timeout.max(LEAST_TIMEOUT)))
     }
 
     fn leave_udp_at(&self) -> Option<Duration> {
@@ -407,8 +413,8 @@ impl Engine {
             ));
         }
         if is_due(self.leave_udp_at(), now) {
-            self.is_udp_blocked = true;
-            self.hang_up(Error::Unreachable("the server's datagrams do not get through".into()));
+            (self.is_udp_blocked, self.wanted_at) = (true, self.wanted_at.map(|_| now));
+            self.drop_line(now);
         }
         if is_due(self.dial_at(), now) {
             self.dial().unwrap_or_else(|error| self.hang_up(error));

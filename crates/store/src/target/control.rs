@@ -15,8 +15,8 @@ use crate::volume::{Catalog, Opened, Threads};
 use crate::wire::control::{self, Draft, Origin, Pass, Request, Response, Stage};
 use crate::{Error, ErrorKind, Result, wire};
 
-/// Takes the connections that are for another service.
-pub(super) type Others = Box<dyn FnMut(Detached, Arc<Info>) + Send>;
+/// Takes the connections that are for another service, or gives them back.
+pub(super) type Others = Box<dyn FnMut(Detached, Arc<Info>) -> Option<Detached> + Send>;
 
 /// What other threads tell the control thread.
 pub(super) enum Notice {
@@ -113,17 +113,14 @@ impl Control {
                 if wire::is_for_another_service(&info)
                     && let Some(others) = &mut self.others =>
             {
-                self.desk
-                    .poller
-                    .detach(connection)
-                    .into_iter()
-                    .for_each(|it| others(it, info.clone()));
+                let poller = &mut self.desk.poller;
+                let declined =
+                    poller.detach(connection).ok().and_then(|it| others(it, info.clone()));
+                if let Some(Ok(connection)) = declined.map(|it| poller.attach(it)) {
+                    self.admit(connection, info);
+                }
             }
-            Event::Connected { connection, info, .. } => {
-                let admitted = wire::check_initiator(&info, self.clients.len() + self.started());
-                self.clients.insert(connection, Client::new(info));
-                admitted.unwrap_or_else(|error| self.dismiss(connection, error));
-            }
+            Event::Connected { connection, info, .. } => self.admit(connection, info),
             Event::Message { connection, message } if self.listener.is_some() => {
                 self.on_message(connection, &message);
             }
@@ -141,6 +138,12 @@ impl Control {
             Event::Closed { connection, .. } => self.forget(connection),
             _ => {}
         }
+    }
+
+    fn admit(&mut self, connection: ConnectionId, info: Arc<Info>) {
+        let admitted = wire::check_initiator(&info, self.clients.len() + self.started());
+        self.clients.insert(connection, Client::new(info));
+        admitted.unwrap_or_else(|error| self.dismiss(connection, error));
     }
 
     fn take_notices(&mut self) {
@@ -275,7 +278,7 @@ impl Control {
             Request::Publish { name, replace } => {
                 let volume = own();
                 return self.answer_later(id, move |it| {
-                    it.publish(&volume, &name, replace.then_some(&pass)).map(one)
+                    it.publish(&volume, &name, replace, &pass).map(one)
                 });
             }
             Request::List => Ok(Response::Volumes { volumes: self.catalog.list() }),

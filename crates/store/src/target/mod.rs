@@ -98,11 +98,12 @@ impl Target {
     }
 
     /// As [`start`](Self::start), at an address that another service shares. `others` gets each
-    /// connection whose greeting is not an initiator's, and which has said nothing yet.
+    /// connection whose greeting is not an initiator's, and which has said nothing yet. One that it
+    /// gives back is refused.
     pub fn start_beside(
         address: &str,
         options: &TargetOptions,
-        others: impl FnMut(Detached, Arc<Info>) + Send + 'static,
+        others: impl FnMut(Detached, Arc<Info>) -> Option<Detached> + Send + 'static,
     ) -> Result<Self> {
         Self::open(address, options, Some(Box::new(others)))
     }

@@ -151,32 +151,32 @@ impl Catalog {
 
     pub fn create(&self, name: &str, draft: Draft) -> Result<VolumeInfo> {
         self.check_vacant(name)?;
-        self.publish(&self.draft(draft)?, name, None)
+        self.place(&self.draft(draft)?, name, None)
     }
 
-    /// Makes a draft durable and gives it a name, all at once or not at all. With a pass,
-    /// it may `replace` a volume.
+    /// Gives a draft a name, if its fence admits the pass. It may `replace` a volume.
     pub fn publish(
         &self,
         volume: &Arc<Volume>,
         name: &str,
-        replace: Option<&Pass>,
+        replace: bool,
+        pass: &Pass,
     ) -> Result<VolumeInfo> {
         if !volume.is_draft() {
             return Err(ErrorKind::Invalid.because("the volume has a name already"));
         }
-        let old = if replace.is_some() { self.owned(name)? } else { None };
-        let claim = match &old {
+        let old = match if replace { self.owned(name)? } else { None } {
             None => self.check_vacant(name).map(|()| None)?,
-            Some(old) => old.as_ref().ok().map(|old| old.claim(0)).transpose()?,
+            Some(entry) => entry.ok(),
         };
-        let fence = match (&old, replace) {
-            (Some(Ok(old)), Some(pass)) => {
-                old.fencing.check(self.raise_mark(old, pass)?)?;
-                old.fencing.get()
-            }
-            _ => self.fence_of(name)?,
-        };
+        self.admit(name, old.as_deref(), pass)?;
+        self.place(volume, name, old.as_deref())
+    }
+
+    /// Makes a draft durable and gives it a name, all at once or not at all.
+    fn place(&self, volume: &Arc<Volume>, name: &str, old: Option<&Volume>) -> Result<VolumeInfo> {
+        let claim = old.map(|old| old.claim(0)).transpose()?;
+        let fence = old.map_or_else(|| self.fence_of(name), |old| Ok(old.fencing.get()))?;
         volume.flush()?;
         let draft = lock(&volume.state).draft.take();
         let placed = match (&draft, &self.directory) {
@@ -209,14 +209,14 @@ impl Catalog {
             )));
         }
         if size < volume.size() {
-            volume.fencing.check(0)?;
+            volume.fencing.check_unfenced()?;
         }
         volume.resize(size, 0).map(|()| volume.info())
     }
 
     pub fn remove(&self, name: &str) -> Result<()> {
         let entry = self.owned(name)?.ok_or_else(|| not_found(name))?;
-        entry.iter().try_for_each(|volume| volume.fencing.check(0))?;
+        entry.iter().try_for_each(|volume| volume.fencing.check_unfenced())?;
         let claim = entry.as_ref().ok().map(|volume| volume.claim(0)).transpose()?;
         let is_in_memory = entry.as_ref().is_ok_and(|volume| volume.file().is_none());
         let removed = if is_in_memory { Ok(()) } else { self.directory()?.remove(name) };

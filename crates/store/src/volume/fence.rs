@@ -46,21 +46,27 @@ impl Fencing {
 
     #[cold]
     pub fn refusal(&self, token: u64) -> Error {
-        let Fence { lock, .. } = self.get().unwrap_or_default();
+        let Fence { lock, mark } = self.get().unwrap_or_default();
         match token {
             0 => ErrorKind::Fenced.because(format_args!(
                 "the volume is fenced by the lock {lock:?}; change it under that lock's token, as \
                  `farlane lock` passes it, or unfence it"
             )),
             _ => ErrorKind::Fenced.because(format_args!(
-                "token {token} is not the newest that the volume has been opened with; take the \
-                 lock {lock:?} again, and open it with the new token"
+                "token {token} is not the newest that the volume has been opened with, which is \
+                 {mark}; take the lock {lock:?} again, and open it with the new token; if that is \
+                 lower too, unfence the volume and fence it again"
             )),
         }
     }
 
     pub fn check(&self, token: u64) -> Result<()> {
         if self.admits(token) { Ok(()) } else { Err(self.refusal(token)) }
+    }
+
+    /// For what no token allows.
+    pub(super) fn check_unfenced(&self) -> Result<()> {
+        self.get().map_or(Ok(()), |it| Err(unfence_first(&it)))
     }
 }
 
@@ -70,12 +76,11 @@ impl Catalog {
         self.directory.as_ref().map_or(Ok(None), |directory| directory.fence(name))
     }
 
-    fn save(&self, volume: &Volume, fence: Option<Fence>) -> Result<()> {
-        let name = volume.info().name;
+    fn save(&self, name: &str, fencing: &Fencing, fence: Option<Fence>) -> Result<()> {
         self.directory
             .iter()
-            .try_for_each(|directory| directory.set_fence(&name, fence.as_ref()))?;
-        volume.fencing.set(fence);
+            .try_for_each(|directory| directory.set_fence(name, fence.as_ref()))?;
+        fencing.set(fence);
         Ok(())
     }
 
@@ -90,29 +95,46 @@ impl Catalog {
                     "a lock's name has from 1 to {MAX_LOCK} bytes, and no control character"
                 )))
             }
-            (Some(old), Some(lock)) if old.lock != lock => Err(ErrorKind::Fenced.because(
-                format_args!("the volume is fenced by the lock {:?}; unfence it first", old.lock),
-            )),
+            (Some(old), Some(lock)) if old.lock != lock => Err(unfence_first(&old)),
             (Some(_), Some(_)) => Ok(()),
-            (_, lock) => self.save(&volume, lock.map(|lock| Fence { lock, mark: 0 })),
+            (_, lock) => self.save(name, &volume.fencing, lock.map(|lock| Fence { lock, mark: 0 })),
         }?;
         Ok(volume.info())
     }
 
     /// Durably raises a volume's mark to a pass's token. Gives the token that counts on this volume.
-    pub fn raise_mark(&self, volume: &Volume, Pass { token, lock }: &Pass) -> Result<u64> {
+    pub fn raise_mark(&self, volume: &Volume, pass: &Pass) -> Result<u64> {
+        self.raise(&volume.info().name, &volume.fencing, pass)
+    }
+
+    /// Refuses a pass that may not give new contents to a name, whose `volume` may be gone or damaged.
+    pub(super) fn admit(&self, name: &str, volume: Option<&Volume>, pass: &Pass) -> Result<()> {
+        let stored = Fencing::default();
+        if volume.is_none() {
+            stored.set(self.fence_of(name)?);
+        }
+        let fencing = volume.map_or(&stored, |volume| &volume.fencing);
+        fencing.check(self.raise(name, fencing, pass)?)
+    }
+
+    fn raise(&self, name: &str, fencing: &Fencing, Pass { token, lock }: &Pass) -> Result<u64> {
         if *token > MAX_TOKEN {
             return Err(ErrorKind::Invalid
                 .because(format_args!("{token} is no token, since those are below 2^63")));
         }
         let is_for_it = |fence: &Fence| lock.as_ref().is_none_or(|lock| *lock == fence.lock);
-        let Some(fence) = volume.fencing.get().filter(is_for_it) else { return Ok(0) };
+        let Some(fence) = fencing.get().filter(is_for_it) else { return Ok(0) };
         // An attempt that failed has left its token in force, and perhaps on the disk.
-        let writer = volume.fencing.writer.load(Ordering::SeqCst);
+        let writer = fencing.writer.load(Ordering::SeqCst);
         if *token > fence.mark && (writer == NOBODY || *token >= writer) {
-            volume.fencing.writer.store(*token, Ordering::SeqCst);
-            self.save(volume, Some(Fence { mark: *token, ..fence }))?;
+            fencing.writer.store(*token, Ordering::SeqCst);
+            self.save(name, fencing, Some(Fence { mark: *token, ..fence }))?;
         }
         Ok(*token)
     }
+}
+
+fn unfence_first(Fence { lock, .. }: &Fence) -> Error {
+    ErrorKind::Fenced
+        .because(format_args!("the volume is fenced by the lock {lock:?}; unfence it first"))
 }

@@ -149,7 +149,8 @@ pub fn show(volumes: &[VolumeInfo], output: Output) -> std::io::Result<()> {
             Some(problem) => problem.to_string(),
             None => [(volume.read_only, "read-only "), (volume.direct, "direct ")]
                 .into_iter()
-                .filter_map(|(is, note)| is.then(|| note.to_owned()))
+                .filter_map(|(is, note)| is.then_some(note))
+                .map(str::to_owned)
                 .chain(volume.fence.iter().map(|it| format!("fenced by {}", quoted(&it.lock))))
                 .collect(),
         };

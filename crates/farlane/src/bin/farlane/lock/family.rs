@@ -1,14 +1,16 @@
 //! A process that answers for all its descendants, and for the signals that are meant for them.
 
 use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
 use std::time::Duration;
 
 use anyhow::Result;
 use nix::sys::signal::{SigSet, SigmaskHow, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
-use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::Pid;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::process::{WaitOptions, wait};
 
 /// The signals that ask a program to end, and those that it may use for anything.
 pub const ENDING: [Signal; 4] = [Signal::SIGHUP, Signal::SIGINT, Signal::SIGQUIT, Signal::SIGTERM];
@@ -18,6 +20,8 @@ pub struct Family {
     signals: SignalFd,
     /// The signals that were blocked before.
     pub mask: SigSet,
+    /// The children that the process had already, such as a shell's `>(gzip)` before its `exec`.
+    pub strangers: Vec<Pid>,
 }
 
 /// A signal for the command. One from the terminal has reached it already.
@@ -38,6 +42,7 @@ impl Family {
         Ok(Self {
             signals: SignalFd::with_flags(&set, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?,
             mask,
+            strangers: if has_children() { children().collect() } else { Vec::new() },
         })
     }
 
@@ -55,31 +60,37 @@ impl Family {
         })
     }
 
-    /// Buries those that have ended. If `child` is one, gives its status as a shell would.
-    pub fn reap(&self, child: Pid) -> Option<i32> {
-        let next =
-            || waitpid(None, Some(WaitPidFlag::WNOHANG)).ok().filter(|it| it.pid().is_some());
-        std::iter::from_fn(next).filter(|it| it.pid() == Some(child)).last().map(|status| {
-            match status {
-                WaitStatus::Signaled(_, signal, _) => 128 + signal as i32,
-                WaitStatus::Exited(_, code) => code,
-                _ => unreachable!("only endings were asked for"),
-            }
-        })
+    /// Buries those that have ended, and says how `child` did if it is one.
+    pub fn reap(&self, child: Pid) -> Option<ExitStatus> {
+        let ended = std::iter::from_fn(|| wait(WaitOptions::NOHANG).ok()?);
+        let (_, status) = ended.filter(|(pid, _)| pid.as_raw_pid() == child.as_raw()).last()?;
+        Some(ExitStatus::from_raw(status.as_raw()))
     }
 
     /// Kills every descendant, and waits until they are gone. True if there were any.
     pub fn end(&self) -> bool {
         // Each one's children come here when it dies, so no other number is ever used.
         let mut had_any = false;
-        while let Ok(status) = waitpid(None, Some(WaitPidFlag::WNOHANG)) {
-            if status == WaitStatus::StillAlive {
-                children().for_each(|child| _ = nix::sys::signal::kill(child, Signal::SIGKILL));
-                self.wait(None, Duration::from_millis(10));
-                had_any = true;
+        while has_children() {
+            let ours = Vec::from_iter(children().filter(|it| !self.strangers.contains(it)));
+            if ours.is_empty() && !self.strangers.is_empty() {
+                break;
             }
+            ours.into_iter().for_each(|child| _ = nix::sys::signal::kill(child, Signal::SIGKILL));
+            self.wait(None, Duration::from_millis(10));
+            had_any = true;
         }
         had_any
+    }
+}
+
+/// Buries the children that have ended, and says whether any is left.
+fn has_children() -> bool {
+    loop {
+        match wait(WaitOptions::NOHANG) {
+            Ok(Some(_)) => {}
+            left => return left.is_ok(),
+        }
     }
 }
 

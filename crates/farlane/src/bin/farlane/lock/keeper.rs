@@ -8,15 +8,16 @@ use std::ffi::OsString;
 use std::io::{ErrorKind, Read, Write};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
-use std::os::unix::process::CommandExt;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::pin::pin;
+use std::process::ExitStatus;
 use std::sync::Arc;
 use std::task::{self, Poll, Wake, Waker};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use farlane::lock::{Client, Guard, Options, Request};
-use nix::sys::signal::{Signal, kill};
+use nix::sys::signal::{SigSet, Signal, kill};
 use nix::unistd::{ForkResult, Pid, fork};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::set_parent_process_death_signal;
@@ -33,6 +34,7 @@ const BEATS: u32 = 5;
 
 /// A command that was killed.
 const KILLED: i32 = 128 + libc::SIGKILL;
+const PANICKED: i32 = 101;
 
 /// The front says this, or a signal's number.
 const BEAT: u8 = 0;
@@ -49,7 +51,7 @@ pub struct Job {
 }
 
 pub fn run(job: Job) -> Result<()> {
-    let (family, (front, keeper)) = (Family::new()?, UnixStream::pair()?);
+    let (mut family, (front, keeper)) = (Family::new()?, UnixStream::pair()?);
     [&front, &keeper].into_iter().try_for_each(|end| end.set_nonblocking(true))?;
     // SAFETY: there is no other thread.
     let status = match unsafe { fork() }.context("cannot start a second process")? {
@@ -59,6 +61,7 @@ pub fn run(job: Job) -> Result<()> {
         }
         ForkResult::Child => {
             drop(front);
+            family.strangers.clear();
             keep(&job, &family, &keeper)?
         }
     };
@@ -72,10 +75,17 @@ fn stand_in_front(family: &Family, mut line: UnixStream, keeper: Pid, lease: Dur
             .write(&[order
                 .map_or(BEAT, |it| it.signal as u8 | if it.is_delivered { DELIVERED } else { 0 })]);
         if let Some(status) = family.reap(keeper) {
-            family.end();
-            return status;
+            // A keeper that has ended in good order has left nothing behind.
+            if status.code().is_none_or(|code| code == PANICKED) {
+                family.end();
+            }
+            return as_a_shell_would(status);
         }
     }
+}
+
+fn as_a_shell_would(status: ExitStatus) -> i32 {
+    status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(KILLED)
 }
 
 fn keep(job: &Job, family: &Family, front: &UnixStream) -> Result<i32> {
@@ -102,6 +112,10 @@ fn keep(job: &Job, family: &Family, front: &UnixStream) -> Result<i32> {
             guest::fail(&job.command, &error)
         }
     };
+
+    // What stops or kills the whole job must spare this process, which has the rest of it to end.
+    let _ = SigSet::from(Signal::SIGTTOU).thread_block();
+    let _ = rustix::process::setpgid(None, None);
 
     let outcome = watch(job, family, front, &guard, child);
     let has_killed = family.end();
@@ -155,7 +169,7 @@ fn watch(
 ) -> Result<i32, &'static str> {
     let (mut heard_at, mut asked_at) = (Instant::now(), None);
     loop {
-        // Signals come by way of the front, which gets whatever this process does.
+        // Signals come by way of the front.
         family.wait(Some(front.as_fd()), guard.remaining().min(job.lease / BEATS / 4));
         let mut byte = [BEAT];
         match front.read(&mut byte) {
@@ -172,7 +186,7 @@ fn watch(
         if !guard.is_held() {
             return Err("the lock was lost: its lease ended");
         } else if let Some(status) = family.reap(child) {
-            return Ok(status);
+            return Ok(as_a_shell_would(status));
         } else if heard_at.elapsed() > job.lease {
             return Err("`farlane lock` was stopped for longer than its lease");
         } else if asked_at.is_some_and(|at| at.elapsed() > GRACE) {

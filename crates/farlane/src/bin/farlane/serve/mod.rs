@@ -213,9 +213,9 @@ fn start(
     }
     let waiting = locks.clone();
     let target = Target::start_beside(&address.to_string(), options, move |connection, info| {
-        if let Some(server) = waiting.wait() {
-            server.adopt(connection, info);
-        }
+        let Some(server) = waiting.wait() else { return Some(connection) };
+        server.adopt(connection, info);
+        None
     })?;
     if !is_local {
         if listen.listen.is_none() {
