@@ -11,6 +11,7 @@ use rustix::net::{self, sockopt};
 
 use super::dial::Dial;
 use super::{Engine, Phase, Timer, Token};
+use crate::limits::SLACK;
 use crate::limits::{MAX_COMMAND, MAX_MESSAGE};
 use crate::link::inproc::Hello;
 use crate::link::{Carrier, Connection, Framing, Link, Setup, Stage, kernel};
@@ -34,7 +35,8 @@ impl Engine {
         let (mark, pipe) = (self.pipes.marks.receive, &mut self.pipes[id]);
         pipe.receiving = Receiving::new(mark, true, pipe.inbox.arrived());
         let lane = if pipe.options.moves { self.context.lane } else { Some(Lane::Tcp) };
-        let offer = Offer { lane, window: pipe.receiving.window, secret: random() };
+        let slack = pipe.options.network.send_buffer.unwrap_or(SLACK).min(SLACK) as u32;
+        let offer = Offer { lane, window: pipe.receiving.window, secret: random(), slack };
         let handshake = Handshake::new(self.pattern.kind, pipe.options.clone(), offer, is_dialled);
         let setup = Setup {
             stage: Stage::Connecting,
@@ -262,6 +264,7 @@ impl Engine {
         };
         pipe.inbox.set_origin(origin);
         (pipe.sending.limit, pipe.is_withdrawn) = (peer.offer.map(|offer| offer.window), false);
+        pipe.receiving.slack = peer.offer.map_or(0, |offer| SLACK.min(offer.slack as usize));
         let has_new_mark = pipe.receiving.window != offer.window;
 
         if let Some(what) =

@@ -27,6 +27,8 @@ impl Sending {
 pub(crate) struct Receiving {
     pub window: u64,
     grows: bool,
+    /// The bytes that the peer wants taken in beyond the mark. It is 0 if that knows nothing of credit.
+    pub slack: usize,
     /// What the inbox had counted when the connection opened.
     base: u64,
     /// How many more messages are taken before the next grant.
@@ -46,6 +48,7 @@ impl Receiving {
         Self {
             window,
             grows: may_grow && mark >= MARK,
+            slack: 0,
             base,
             due: window.div_ceil(2),
             is_owed: false,
@@ -54,7 +57,7 @@ impl Receiving {
 
     /// Takes a new mark, on the same connection.
     pub fn remark(&mut self, mark: usize, may_grow: bool) {
-        *self = Self::new(mark, may_grow, self.base);
+        *self = Self { slack: self.slack, ..Self::new(mark, may_grow, self.base) };
     }
 
     /// Widens a window that so many waiting messages fill, if its mark is not meant exactly.

@@ -6,7 +6,7 @@ use std::collections::VecDeque;
 
 use super::{PipeId, Pipes};
 use crate::Message;
-use crate::limits::{ALLOWANCE, ALLOWANCES, SLACK};
+use crate::limits::{ALLOWANCE, ALLOWANCES};
 use crate::link::Link;
 use crate::wire::command::Command;
 
@@ -121,8 +121,7 @@ impl Pipes {
     #[inline(always)]
     pub fn give_slack(&mut self, id: PipeId) {
         let pipe = &mut self.slab[id.index as usize];
-        if pipe.sending.limit.is_some()
-            && pipe.inbox.queue.size() < SLACK / 2
+        if pipe.inbox.queue.size() < pipe.receiving.slack / 2
             && pipe.receiving.widen(pipe.inbox.queue.messages)
         {
             self.replenish(id);

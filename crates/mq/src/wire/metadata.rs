@@ -37,6 +37,8 @@ pub(crate) struct Offer {
     pub window: u64,
     /// What its peer shows to join it on another lane.
     pub secret: [u8; 16],
+    /// The most bytes that it wants its peer to take in beyond a mark.
+    pub slack: u32,
 }
 
 /// Later versions only add to the end, so this tells a reader what is there.
@@ -48,16 +50,19 @@ const LANES: [Option<Lane>; 5] =
 impl Offer {
     pub fn to_bytes(self) -> Vec<u8> {
         let lane = LANES.iter().position(|lane| *lane == self.lane).unwrap_or(1) as u8;
-        [&[VERSION, lane][..], &self.window.to_be_bytes(), &self.secret].concat()
+        let (window, slack) = (self.window.to_be_bytes(), self.slack.to_be_bytes());
+        [&[VERSION, lane][..], &window, &self.secret, &slack].concat()
     }
 
     pub fn parse(bytes: &[u8]) -> Option<Self> {
         let (&[1..=u8::MAX, lane], bytes) = bytes.split_first_chunk()? else { return None };
         let (window, bytes) = bytes.split_first_chunk()?;
+        let (&secret, bytes) = bytes.split_first_chunk()?;
         Some(Self {
             lane: LANES.get(usize::from(lane)).copied().unwrap_or(Some(Lane::Tcp)),
             window: u64::from_be_bytes(*window),
-            secret: *bytes.first_chunk()?,
+            secret,
+            slack: u32::from_be_bytes(*bytes.first_chunk()?),
         })
     }
 }

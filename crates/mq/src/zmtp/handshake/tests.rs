@@ -26,7 +26,7 @@ fn shake(
     let mut ends = [0, 1].map(|end| {
         let (security, identity) = (securities[end].clone(), vec![b'a' + end as u8]);
         let options = Arc::new(Options { security, identity, ..Options::default() });
-        let offer = Offer { lane: None, window: 7, secret: [end as u8; 16] };
+        let offer = Offer { lane: None, window: 7, secret: [end as u8; 16], slack: 9 };
         Handshake::new(kinds[end], options, offer, end == 0)
     });
     let greetings = ends.each_mut().map(|end| end.out.drain(..GREETING).collect::<Vec<_>>());
