@@ -20,7 +20,8 @@
 //!
 //! This crate re-exports [`farlane_fabric`], whose documentation is the place to start. The
 //! feature `tokio` adds async calls, and the features `mq`, `store` and `lock` add ZeroMQ's sockets,
-//! volumes and locks, as modules of those names. The default feature `command` builds the `farlane`
+//! volumes and locks, as modules of those names; `switch` adds the XDP switch of locks, and takes
+//! clang. The default feature `command` builds the `farlane`
 //! command; a library user turns it off with `default-features = false`.
 
 pub use farlane_fabric::*;

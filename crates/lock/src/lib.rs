@@ -26,23 +26,28 @@
 //! | learn that a lock is lost | [`Guard::is_held`], [`Guard::lost`] |
 //! | see who holds and who waits | [`list`] |
 //! | serve locks in your own process | [`Server`], [`Quota`] |
+//! | answer for hot locks in the network path | `Switch`, with the feature `switch` |
 //!
 //! # Modules
 //!
 //! A *claim* is one request for a lock, waiting or held. A *session* is one client's lease and claims.
 //! The `client` drives a `session`, and the `server` drives a `service`, which keeps a `table`. Those
 //! three do no I/O, and speak the formats of `wire`; `simulation` runs them on a pretend network.
+//! A service lends its hot locks to a `switch`, over a `pipe`.
 
 mod client;
 mod error;
 pub mod limits;
 mod name;
+mod pipe;
 mod request;
 mod server;
 mod service;
 mod session;
 #[cfg(test)]
 mod simulation;
+#[cfg(feature = "switch")]
+mod switch;
 mod table;
 mod udp;
 mod wire;
@@ -53,4 +58,6 @@ pub use name::Name;
 pub use request::{Mode, Priority, Request};
 pub use server::{Server, ServerOptions};
 pub use service::Quota;
-pub use wire::control::{Entry, Listing};
+#[cfg(feature = "switch")]
+pub use switch::{HotLock, Switch, SwitchOptions, SwitchStatus, XdpMode};
+pub use wire::control::{Entry, Listing, SwitchSummary};

@@ -28,7 +28,7 @@ pub const MAX_CLIENT_CLAIMS: usize = 1 << 21;
 /// The default for those of a tenant.
 pub const TENANT_CLAIMS: usize = 1 << 21;
 
-/// Those of a whole server, which take about 1.7 GiB with short names.
+/// Those of a whole server, which take about 1.8 GiB with short names.
 pub const MAX_CLAIMS: usize = 1 << 24;
 
 /// The clients of a tenant by default, and of a whole server.
@@ -38,6 +38,23 @@ pub const MAX_CLIENTS: usize = 16_384;
 
 /// The entries of a [listing](crate::list), which is made while the locks wait.
 pub const MAX_LISTED: usize = 10_000;
+
+/// The claims on one lock that a switch can hold. A lock that has more stays at its server.
+pub const MAX_SWITCH_QUEUE: u32 = 256;
+
+/// The bytes in the name of a lock that a switch can hold.
+pub const MAX_SWITCH_NAME: usize = 64;
+
+/// A switch's slots, each for one hold or wait: by default, and at most. Each takes about 400 bytes.
+pub const SWITCH_SLOTS: u32 = 1 << 14;
+/// See [`SWITCH_SLOTS`].
+pub const MAX_SWITCH_SLOTS: u32 = 1 << 18;
+
+/// The servers of one switch.
+pub const MAX_SWITCH_SERVERS: usize = 64;
+
+/// How long a server waits for a silent switch, before it recovers its locks without it.
+pub const SWITCH_SILENCE: Duration = Duration::from_secs(1);
 
 /// The operations that a client has unanswered. Their datagrams fit a default socket's buffer.
 pub(crate) const WINDOW: usize = 1024;

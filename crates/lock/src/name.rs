@@ -3,6 +3,9 @@
 use std::fmt;
 use std::sync::Arc;
 
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use siphasher::sip::SipHasher24;
+
 use crate::limits::MAX_NAME;
 use crate::{Error, Result};
 
@@ -38,6 +41,15 @@ impl Name {
         }
     }
 
+    /// What stands for it in an operation: its id or its hash, and its text.
+    #[inline]
+    pub(crate) fn on_wire(&self) -> (u64, &str) {
+        match &self.0 {
+            Spelling::Id(id) => (*id, ""),
+            Spelling::Text(text) => (SipHasher24::new().hash(text.as_bytes()), text),
+        }
+    }
+
     pub(crate) fn with_text<T>(&self, read: impl FnOnce(&str) -> T) -> T {
         match &self.0 {
             Spelling::Id(id) => read(&id.to_string()),
@@ -68,6 +80,19 @@ impl From<&str> for Name {
 impl From<String> for Name {
     fn from(text: String) -> Self {
         text.as_str().into()
+    }
+}
+
+impl Serialize for Name {
+    fn serialize<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
+        to.collect_str(self)
+    }
+}
+
+impl<'de> Deserialize<'de> for Name {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        let name = Self::from(String::deserialize(from)?);
+        name.check().map(|()| name).map_err(serde::de::Error::custom)
     }
 }
 

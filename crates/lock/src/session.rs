@@ -357,6 +357,7 @@ impl Session {
                 return self.trusted_until = Some(Duration::ZERO);
             }
             (op::RELEASED, State::Releasing) => {}
+            (op::AGAIN, _) if op.value == 0 && claim.is_unanswered => return link.queue(claim),
             _ => return,
         }
         claim.number = op.value.get();

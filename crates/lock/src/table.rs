@@ -49,7 +49,9 @@ pub(crate) struct Claim {
 pub(crate) enum State {
     Held,
     Waiting,
-    /// It has not joined its lock's line yet.
+    /// It waits for its tenant's rate.
+    HeldBack,
+    /// It is in no list: it is new, or waits for others to declare their claims.
     Aside,
 }
 
@@ -59,6 +61,7 @@ struct Lock {
     /// How many hold it in each mode. After a restart a client that has lost its lease may declare a
     /// hold beside the true one. Both are kept, since that is safe whichever is which.
     holders: [u32; 2],
+    held: List,
     line: Option<Box<Line>>,
 }
 
@@ -85,12 +88,19 @@ impl List {
         (self.first != NONE).then_some(self.first)
     }
 
+    fn iter<'a>(&self, claims: &'a Slab<Claim>) -> impl Iterator<Item = ClaimId> + 'a {
+        let after = |&id: &ClaimId| Some(claims[id as usize].after).filter(|&it| it != NONE);
+        std::iter::successors(self.first(), after)
+    }
+
+    #[inline]
     pub fn push(&mut self, claims: &mut Slab<Claim>, id: ClaimId) {
         (claims[id as usize].before, claims[id as usize].after) = (self.last, NONE);
         *claims.get_mut(self.last as usize).map_or(&mut self.first, |it| &mut it.after) = id;
         self.last = id;
     }
 
+    #[inline]
     pub fn remove(&mut self, claims: &mut Slab<Claim>, id: ClaimId) {
         let Claim { before, after, .. } = claims[id as usize];
         *claims.get_mut(before as usize).map_or(&mut self.first, |it| &mut it.after) = after;
@@ -117,6 +127,29 @@ impl Table {
         &self.locks[claim.lock as usize].name
     }
 
+    /// How many claims there are on a claim's lock.
+    pub fn crowd(&self, id: ClaimId) -> u32 {
+        self.locks[self.claims[id as usize].lock as usize].claims
+    }
+
+    fn find(&self, name: &Name) -> Option<u32> {
+        let is_it = |&lock: &u32| self.locks[lock as usize].name == *name;
+        self.by_name.find(self.hasher.hash_one(name), is_it).copied()
+    }
+
+    /// A lock's holders and then its waiters in turn, and how many have joined its line. `None` if it
+    /// has more than `most` claims, or some that have not joined.
+    pub fn queue(&self, name: &Name, most: u32) -> Option<(Vec<ClaimId>, u64)> {
+        let Some(lock) = self.find(name) else { return Some((Vec::new(), 0)) };
+        let lock = Some(&self.locks[lock as usize]).filter(|lock| lock.claims <= most)?;
+        let levels = lock.line.iter().flat_map(|line| &line.levels);
+        let mut waiters: Vec<_> = levels.flat_map(|level| level.iter(&self.claims)).collect();
+        waiters.sort_by_key(|&id| self.claims[id as usize].rank);
+        let queue: Vec<_> = lock.held.iter(&self.claims).chain(waiters).collect();
+        let arrivals = lock.line.as_ref().map_or(0, |line| line.arrivals);
+        (queue.len() == lock.claims as usize).then_some((queue, arrivals))
+    }
+
     /// Makes a claim, which stands aside until it [joins](Self::join) the line.
     #[inline]
     pub fn add(
@@ -134,7 +167,8 @@ impl Table {
         ) {
             Entry::Occupied(entry) => *entry.get(),
             Entry::Vacant(entry) => {
-                let lock = locks.insert(Lock { name, claims: 0, holders: [0; 2], line: None });
+                let (holders, held, line) = Default::default();
+                let lock = locks.insert(Lock { name, claims: 0, holders, held, line });
                 *entry.insert(lock as u32).get()
             }
         };
@@ -183,7 +217,23 @@ impl Table {
     pub fn restore(&mut self, id: ClaimId, token: u64) {
         let claim = &mut self.claims[id as usize];
         (claim.state, claim.number) = (State::Held, token);
-        self.locks[claim.lock as usize].holders[claim.mode as usize] += 1;
+        let lock = &mut self.locks[claim.lock as usize];
+        lock.holders[claim.mode as usize] += 1;
+        lock.held.push(&mut self.claims, id);
+    }
+
+    /// Puts a claim that stands aside at the end of its level, with the stamp and the rank that it had in
+    /// a line that so many had joined. It grants nothing until the lock is [resumed](Self::resume).
+    pub fn requeue(&mut self, id: ClaimId, stamp: u64, rank: u64, arrivals: u64) {
+        let claim = &mut self.claims[id as usize];
+        (claim.state, claim.number, claim.rank) = (State::Waiting, stamp, rank);
+        let line = self.locks[claim.lock as usize].line.get_or_insert_default();
+        line.arrivals = arrivals;
+        line.levels[claim.priority as usize].push(&mut self.claims, id);
+    }
+
+    pub fn resume(&mut self, name: &Name) {
+        self.find(name).into_iter().for_each(|lock| self.advance(lock));
     }
 
     #[inline]
@@ -215,10 +265,19 @@ impl Table {
     /// Ends a claim in any state, and grants what that allows.
     #[inline]
     pub fn remove(&mut self, id: ClaimId) {
+        self.take_out(id).into_iter().for_each(|lock| self.advance(lock));
+    }
+
+    /// Ends a claim and grants nothing. Gives its lock, unless that has gone with it.
+    #[inline]
+    pub fn take_out(&mut self, id: ClaimId) -> Option<u32> {
         let Claim { lock: index, mode, priority, state, .. } = self.claims[id as usize];
         let lock = &mut self.locks[index as usize];
         match (state, &mut lock.line) {
-            (State::Held, _) => lock.holders[mode as usize] -= 1,
+            (State::Held, _) => {
+                lock.holders[mode as usize] -= 1;
+                lock.held.remove(&mut self.claims, id);
+            }
             (State::Waiting, Some(line)) => {
                 line.levels[priority as usize].remove(&mut self.claims, id)
             }
@@ -227,7 +286,7 @@ impl Table {
         self.claims.remove(id as usize);
         lock.claims -= 1;
         if lock.claims > 0 {
-            return self.advance(index);
+            return Some(index);
         }
         let hash = self.hasher.hash_one(self.locks.remove(index as usize).name);
         self.by_name
@@ -237,6 +296,7 @@ impl Table {
         if self.claims.is_empty() && self.claims.capacity() > KEPT {
             (self.claims, self.locks, self.by_name) = Default::default();
         }
+        None
     }
 }
 

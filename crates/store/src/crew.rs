@@ -28,7 +28,7 @@ pub struct ThreadReport {
 /// pollers on its way back. So they spin for as long as such a disk would take.
 pub(crate) struct Waiting {
     usual: Idle,
-    expects_disk: bool,
+    current: Idle,
 }
 
 impl Waiting {
@@ -36,15 +36,24 @@ impl Waiting {
 
     pub fn new(poller: &mut Poller, usual: Idle) -> Self {
         poller.set_idle(usual);
-        Self { usual, expects_disk: false }
+        Self { usual, current: usual }
     }
 
     #[inline]
     pub fn update(&mut self, poller: &mut Poller, expects_disk: bool) {
-        if std::mem::replace(&mut self.expects_disk, expects_disk) != expects_disk
-            && self.usual == Idle::Adaptive
-        {
-            poller.set_idle(if expects_disk { Idle::Expect(Self::DISK) } else { Idle::Adaptive });
+        let expects = expects_disk && self.usual == Idle::Adaptive;
+        self.set(poller, if expects { Idle::Expect(Self::DISK) } else { self.usual });
+    }
+
+    /// For a thread that has no queue, and so nothing to spin for.
+    pub fn rest(&mut self, poller: &mut Poller) {
+        self.set(poller, Idle::Sleep);
+    }
+
+    #[inline]
+    fn set(&mut self, poller: &mut Poller, idle: Idle) {
+        if std::mem::replace(&mut self.current, idle) != idle {
+            poller.set_idle(idle);
         }
     }
 }

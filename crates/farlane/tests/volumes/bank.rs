@@ -4,20 +4,27 @@
 use std::fs::{self, File};
 use std::io::{Read, Write};
 use std::process::ExitCode;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use farlane::lock::{self, Client, Request, Transport};
 use farlane::store::{Options, Volume};
 use rustix::process::Signal;
 
 use crate::harness::*;
+use crate::switching::{need_a_switch, start_switch};
 
-cases!(the_total_never_changes_and_no_transfer_is_lost, blocked_udp_gives_way_to_the_fabric);
+cases!(
+    the_total_never_changes_and_no_transfer_is_lost,
+    nor_through_a_switch_that_is_killed_while_the_hot_set_shifts,
+    blocked_udp_gives_way_to_the_fabric
+);
 
 const ROLE: &str = "FARLANE_TEST_ROLE";
 
 const BANKS: usize = 2;
 const TELLERS: usize = 4;
+/// The number of the node's host, when it has one.
+const SERVER: usize = 50;
 const LEASE: Duration = Duration::from_secs(2);
 
 /// A bank is one sector of 64 numbers: the accounts, and then each teller's count of transfers.
@@ -44,6 +51,13 @@ pub fn play_role() -> Option<ExitCode> {
     };
     match role.split(' ').collect::<Vec<_>>()[..] {
         ["teller", node, number] => tell(&connect(node, LEASE), node, number.parse().unwrap()),
+        ["teller", node, number, "browsing"] => {
+            let client = connect(node, LEASE);
+            std::thread::scope(|scope| {
+                scope.spawn(|| browse(&client));
+                tell(&client, node, number.parse().unwrap())
+            })
+        }
         ["sitter", node, lease] => {
             let _held = connect(node, Duration::from_secs(lease.parse().unwrap()))
                 .acquire(Request::exclusive("x"))
@@ -113,63 +127,25 @@ fn tell(client: &Client, node: &str, number: usize) -> ! {
     }
 }
 
-/// A network of its own, joined to the case's by a veth.
-struct Host {
-    _keeper: Running,
-    enter: String,
-    node: String,
+/// Makes one bank's lock hot, and then the next's.
+fn browse(client: &Client) -> ! {
+    loop {
+        let bank = UNIX_EPOCH.elapsed().unwrap().as_secs() / 2 % BANKS as u64;
+        let _ = client.try_acquire(Request::shared(bank));
+        std::thread::sleep(Duration::from_millis(5));
+    }
 }
 
-impl Host {
-    /// Gives the case a network of its own too, with a node in it.
-    fn hub() -> Running {
-        need("unshare --net nft list ruleset");
-        // SAFETY: no descriptor table is unshared.
-        unsafe { rustix::thread::unshare_unsafe(rustix::thread::UnshareFlags::NEWNET) }.unwrap();
-        sh("ip link set lo up");
-        Self::serve()
-    }
+fn serve(enter: &str) -> Running {
+    let mut node =
+        Running::start(&format!("{enter} farlane serve --json --listen 0.0.0.0:7460 --insecure"));
+    node.address();
+    node
+}
 
-    fn serve() -> Running {
-        let mut node = Running::start("farlane serve --json --listen 0.0.0.0:7460 --insecure");
-        node.address();
-        node
-    }
-
-    fn new(number: usize) -> Self {
-        let mut keeper =
-            Running::start(r#"unshare --net sh -c 'echo "{\"address\":\"\"}"; exec cat'"#);
-        keeper.address();
-        let (pid, net) = (keeper.child.id(), format!("10.77.{number}"));
-        let enter = format!("nsenter --net=/proc/{pid}/ns/net");
-        // TCP would otherwise spend most of the time waiting out its losses.
-        sh(&format!(
-            "set -e; ip link add to{number} type veth peer name hub netns {pid}
-            ip address add {net}.1/32 dev to{number}; ip link set to{number} up
-            ip route add {net}.2 dev to{number} src {net}.1 rto_min 5ms
-            {enter} sh -ec 'ip address add {net}.2/32 dev hub; ip link set hub up; ip route add {net}.1 dev hub rto_min 5ms'"
-        ));
-        Self { _keeper: keeper, enter, node: format!("far://{net}.1/?insecure&lane=tcp") }
-    }
-
-    /// Drops the packets that match, each way.
-    fn drop(&self, matching: &str) {
-        let chain = |hook| {
-            format!(
-                "chain {hook} {{ type filter hook {hook} priority 0; meta l4proto {matching} drop; }}"
-            )
-        };
-        let rules = format!(
-            "flush ruleset\ntable inet faults {{\n{}\n{}\n}}",
-            chain("input"),
-            chain("postrouting")
-        );
-        sh(&format!("echo '{rules}' | {} nft --file -", self.enter));
-    }
-
-    fn start_teller(&self, number: usize) -> Running {
-        start_role(&self.enter, &format!("teller {} {number}", self.node))
-    }
+/// That of the node at the hub, or of the one beyond its router.
+fn address(number: usize, end: u8) -> String {
+    format!("far://10.77.{number}.{end}/?insecure&lane=tcp")
 }
 
 fn receipts() -> Vec<[usize; 3]> {
@@ -181,8 +157,31 @@ fn receipts() -> Vec<[usize; 3]> {
 }
 
 fn the_total_never_changes_and_no_transfer_is_lost() {
+    become_a_hub();
+    run_bank("", None);
+}
+
+fn nor_through_a_switch_that_is_killed_while_the_hot_set_shifts() {
+    need_a_switch();
+    let router = Host::router();
+    let server = router.beyond(SERVER);
+    run_bank(&server.enter, Some(&router));
+}
+
+/// Waits until a teller has this bank's lock from the switch.
+fn await_switch(bank: usize) {
+    eventually("a transfer was made through the switch", || {
+        let listing = lock::list("far:///", &bank.to_string(), &lock::Options::new()).unwrap();
+        listing
+            .entries
+            .iter()
+            .any(|it| it.in_switch && it.token.is_some() && it.mode == lock::Mode::Exclusive)
+    });
+}
+
+fn run_bank(enter_server: &str, router: Option<&Host>) {
     const LOSSY: &str = "{ tcp, udp } numgen random mod 100 < 20";
-    let (mut node, mut random) = (Host::hub(), fastrand::Rng::with_seed(2));
+    let (mut node, mut random) = (serve(enter_server), fastrand::Rng::with_seed(2));
     let open = |bank| Volume::open(&format!("far:///{bank}"), &options()).unwrap();
     for bank in 0..BANKS {
         sh(&format!("farlane volume create {bank} --size 512"));
@@ -191,10 +190,26 @@ fn the_total_never_changes_and_no_transfer_is_lost() {
         sh(&format!("farlane volume fence {bank} --lock {bank}"));
     }
     let hosts: Vec<_> = (0..TELLERS).map(Host::new).inspect(|host| host.drop(LOSSY)).collect();
-    let mut tellers: Vec<_> =
-        hosts.iter().enumerate().map(|(it, host)| host.start_teller(it)).collect();
+    let start_teller = |it: usize| match router {
+        None => start_role(&hosts[it].enter, &format!("teller {} {it}", address(it, 1))),
+        Some(_) => {
+            start_role(&hosts[it].enter, &format!("teller {} {it} browsing", address(SERVER, 2)))
+        }
+    };
+    let mut tellers: Vec<_> = (0..TELLERS).map(start_teller).collect();
+    // It has room for one bank's lock.
+    let start_switch = || {
+        router.map(|it| start_switch(it, &format!("--slots 8 --server '{}'", address(SERVER, 2))))
+    };
+    let mut switch = start_switch();
 
     for round in 0..8 {
+        if let Some(mut old) = switch.take_if(|_| round % 2 == 0) {
+            await_switch(round / 2 % BANKS);
+            old.kill();
+            switch = start_switch();
+        }
+        switch.iter().for_each(|_| await_switch(round % BANKS));
         // The faults mostly fall on whoever has just made a transfer, and so holds a lock.
         let (before, start) = (receipts().len(), Instant::now());
         eventually("the tellers got on", || {
@@ -218,11 +233,11 @@ fn the_total_never_changes_and_no_transfer_is_lost() {
             }
             2 => {
                 tellers[victim].kill();
-                tellers[victim] = hosts[victim].start_teller(victim);
+                tellers[victim] = start_teller(victim);
             }
             _ => {
                 node.kill();
-                node = Host::serve();
+                node = serve(enter_server);
             }
         }
     }
@@ -232,7 +247,7 @@ fn the_total_never_changes_and_no_transfer_is_lost() {
         tellers.iter().map(|it| it.log().matches("is not the newest").count()).sum();
     drop(tellers);
     node.kill();
-    let _node = Host::serve();
+    let _node = serve(enter_server);
 
     assert!(!fs::exists("wrong").unwrap());
     let mut receipts = receipts();
@@ -255,10 +270,11 @@ fn the_total_never_changes_and_no_transfer_is_lost() {
 }
 
 fn blocked_udp_gives_way_to_the_fabric() {
-    let (_node, host) = (Host::hub(), Host::new(0));
-    let uses_udp = || start_role(&host.enter, &format!("prober {}", host.node)).finish(0);
+    become_a_hub();
+    let (_node, host, node) = (serve(""), Host::new(0), address(0, 1));
+    let uses_udp = || start_role(&host.enter, &format!("prober {node}")).finish(0);
     assert_eq!(uses_udp(), [true]);
     host.drop("udp");
     assert_eq!(uses_udp(), [false]);
-    sh(&format!("{} farlane lock x --timeout 0 --node '{}' -- true", host.enter, host.node));
+    sh(&format!("{} farlane lock x --timeout 0 --node '{node}' -- true", host.enter));
 }

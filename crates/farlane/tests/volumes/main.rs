@@ -23,6 +23,7 @@ mod managing;
 mod protocol;
 mod requests;
 mod restarts;
+mod switching;
 mod tenants;
 
 use harness::Way;
@@ -53,6 +54,7 @@ fn main() -> std::process::ExitCode {
         locking::CASES,
         managing::CASES,
         protocol::CASES,
+        switching::CASES,
     ];
     harness::main(WAYS, &[fencing::CASES, requests::CASES, restarts::CASES, tenants::CASES], &once)
 }

@@ -29,6 +29,9 @@ const PAUSE: [Duration; 2] = [Duration::from_millis(2), Duration::from_millis(10
 /// How long datagrams may go unanswered before the fabric is used instead, or a fifth of the lease.
 const UDP_SILENCE: Duration = Duration::from_secs(1);
 
+/// For how long a socket that was empty is taken to be so still, by a [glance](Engine::glance).
+const QUIET: Duration = Duration::from_micros(2);
+
 /// What an attempt that is under way is allowed, however short the timeout.
 const LEAST_TIMEOUT: Duration = Duration::from_secs(2);
 
@@ -65,6 +68,7 @@ pub(super) struct Engine {
     pub failure: Error,
     pub udp: Option<(Arc<udp::Socket>, Channel)>,
     is_udp_blocked: bool,
+    quiet_until: Duration,
     /// The clock as it was last read, and when there is next more to do than to listen.
     now: Duration,
     due: Duration,
@@ -96,6 +100,7 @@ impl Engine {
             failure: Error::LeaseEnded,
             udp: None,
             is_udp_blocked: false,
+            quiet_until: now,
             now,
             due: now,
             ops: Vec::new(),
@@ -199,6 +204,7 @@ impl Engine {
                 Some((socket, channel)) => {
                     channel.seal(&self.ops, &mut self.datagram);
                     socket.send(&self.datagram);
+                    self.quiet_until = Duration::ZERO;
                 }
                 // The window is far within the credit. Any other failure is told as an event.
                 None => _ = self.poller.send(connection, self.ops.as_bytes()),
@@ -218,6 +224,9 @@ impl Engine {
         match &mut self.udp {
             Some((socket, channel)) => {
                 let datagram = socket.receive(&mut self.room);
+                if datagram.is_none() && !lingers {
+                    self.quiet_until = clock() + QUIET;
+                }
                 datagram
                     .and_then(|(it, _)| channel.open(it))
                     .into_iter()
@@ -225,7 +234,18 @@ impl Engine {
             }
             None => self.take_events(Duration::from_nanos(lingers.into())),
         }
+        if self.session.unsent() > 0 {
+            self.speak();
+        }
         self.spread_news();
+    }
+
+    /// Listens for a caller that may be going through many requests, which need not each cost a system call.
+    #[inline]
+    pub fn glance(&mut self) {
+        if self.udp.is_none() || self.session.unsent() > 0 || clock() >= self.quiet_until {
+            self.listen(false);
+        }
     }
 
     /// Takes all that has come, and does what is due.

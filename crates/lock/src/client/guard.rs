@@ -47,7 +47,7 @@ impl Pending {
         let Some(Ok(Claim { client, transaction })) = &self.claim else { return true };
         let is_answered = client.0.with(|engine| {
             engine.has_answer(*transaction) || {
-                engine.listen(false);
+                engine.glance();
                 engine.status(*transaction) != Status::Pending
             }
         });

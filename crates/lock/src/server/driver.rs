@@ -12,8 +12,8 @@ use farlane_fabric::{
 use foldhash::HashMap;
 use zerocopy::{FromBytes, IntoBytes};
 
-use crate::limits::WINDOW;
-use crate::service::{Policy, Record, Service};
+use super::liaison::Liaison;
+use crate::service::{IN_ORDER, Policy, Record, Service, id_of};
 use crate::wire::control::{self, Answer, Greeting, Hello, Secret, Welcome, Wish};
 use crate::wire::datagram::{self, Channel, MAX_DATAGRAM, MAX_OPS};
 use crate::wire::op::Op;
@@ -74,6 +74,12 @@ pub(super) struct Driver {
     durable: u64,
     is_writing: bool,
     unwelcomed: Vec<u32>,
+    liaison: Liaison,
+}
+
+pub(super) fn say_last(poller: &mut Poller, connection: ConnectionId, answer: &Answer) {
+    let _ = poller.send(connection, &control::encode(answer));
+    poller.close(connection);
 }
 
 impl Driver {
@@ -100,6 +106,7 @@ impl Driver {
             durable: 0,
             is_writing: false,
             unwelcomed: Vec::new(),
+            liaison: Liaison::default(),
         }
     }
 
@@ -178,19 +185,20 @@ impl Driver {
     #[inline]
     fn on_event(&mut self, event: Event) {
         match event {
+            Event::Message { connection, message } if self.liaison.is_on(connection) => {
+                self.liaison.hear(&message, &mut self.service, &mut self.poller)
+            }
+            Event::Closed { connection, .. } if self.liaison.is_on(connection) => {
+                self.service.lose_switch(Instant::now())
+            }
             Event::Message { connection, message } => {
                 let Some(&session) = self.sessions.get(&connection) else { return };
                 let link =
                     self.links.get_mut(&session).expect("a session with a connection has a link");
-                // No client that reads its answers can be owed more.
-                let is_reading = self
-                    .service
-                    .answers(session)
-                    .is_some_and(|(owed, claims)| owed.len() <= 2 * (claims + WINDOW));
                 match <[Op]>::ref_from_bytes(&message) {
-                    Ok(ops) if link.welcome.is_none() && is_reading => {
+                    Ok(ops) if link.welcome.is_none() && self.service.is_reading(session) => {
                         link.has_spoken = true;
-                        self.service.hear(session, ops, &Instant::now);
+                        self.service.hear(session, IN_ORDER, ops, &Instant::now);
                     }
                     _ => self.poller.abort(connection),
                 }
@@ -222,28 +230,35 @@ impl Driver {
                 }
             }
             Some(Greeting { wish: Wish::List { prefix }, .. }) => {
-                Answer::Listing(self.service.list(&info.peer, &prefix))
+                let question = (connection, info.peer.clone(), prefix);
+                return self.liaison.list(question, &mut self.service, &mut self.poller);
+            }
+            Some(Greeting { wish: Wish::Switch, .. }) => {
+                match self.liaison.admit(
+                    connection,
+                    &info.peer,
+                    &mut self.service,
+                    &mut self.poller,
+                ) {
+                    Ok(()) => return,
+                    Err(error) => Answer::refusal(&error),
+                }
             }
             None => Answer::refusal(&Error::Refused(
                 "the greeting is for no service here; upgrade the node".into(),
             )),
         };
-        self.say_last(connection, &answer);
-    }
-
-    fn say_last(&mut self, connection: ConnectionId, answer: &Answer) {
-        let _ = self.poller.send(connection, &control::encode(answer));
-        self.poller.close(connection);
+        say_last(&mut self.poller, connection, &answer);
     }
 
     fn attach(&mut self, connection: ConnectionId, hello: &Hello, info: &Info) -> Result<()> {
-        let (mut welcome, revision) =
-            self.service.attach(hello, &info.peer, Secret(random()), Instant::now())?;
-        let (session, is_local) = (welcome.session, info.lane == Lane::Shm);
+        let is_local = info.lane == Lane::Shm;
         // A new secret for each connection ends whatever is still on its way from the last.
-        welcome.secret =
-            (hello.datagrams && !is_local && self.udp.is_some()).then(|| Secret(random()));
-        let datagrams = welcome.secret.map(|secret| (Channel::new(session, &secret.0, true), None));
+        let secret = (hello.datagrams && !is_local && self.udp.is_some()).then(|| Secret(random()));
+        let (welcome, revision) =
+            self.service.attach(hello, &info.peer, Secret(random()), secret, Instant::now())?;
+        let session = id_of(welcome.session);
+        let datagrams = secret.map(|it| (Channel::new(welcome.session, &it.0, true), None));
         let link = Link {
             connection: Some(connection),
             welcome: Some((welcome, revision)),
@@ -251,14 +266,19 @@ impl Driver {
             is_local,
             has_spoken: false,
         };
-        if let Some(old) = self.links.insert(session, link).and_then(|old| old.connection) {
-            self.sessions.remove(&old);
-            self.poller.abort(old);
-        }
+        self.cut(session);
+        self.links.insert(session, link);
         self.sessions.insert(connection, session);
         self.unwelcomed.push(session);
         self.welcome();
         Ok(())
+    }
+
+    fn cut(&mut self, session: u32) {
+        if let Some(connection) = self.links.remove(&session).and_then(|link| link.connection) {
+            self.sessions.remove(&connection);
+            self.poller.abort(connection);
+        }
     }
 
     fn welcome(&mut self) {
@@ -286,7 +306,7 @@ impl Driver {
         for session in std::mem::take(&mut self.unwelcomed) {
             let link = self.links.get(&session).filter(|link| link.welcome.is_some());
             if let Some(connection) = link.and_then(|link| link.connection) {
-                self.say_last(connection, &Answer::refusal(&error));
+                say_last(&mut self.poller, connection, &Answer::refusal(&error));
             }
         }
     }
@@ -321,21 +341,25 @@ impl Driver {
     #[inline]
     fn take_datagram(&mut self, room: &mut udp::Room) -> Option<()> {
         let (datagram, from) = self.udp.as_ref()?.receive(room)?;
-        if let Some(session) = datagram::session_of(datagram)
+        if let Some(session) = datagram::session_of(datagram).map(id_of)
             && let Some(Link { datagrams: Some((channel, far)), welcome: None, .. }) =
                 self.links.get_mut(&session)
             && let Some(ops) = channel.open(datagram)
         {
             *far = Some(from);
-            self.service.hear(session, ops, &Instant::now);
+            self.service.hear(session, channel.sequence(), ops, &Instant::now);
             self.deliver();
         }
         Some(())
     }
 
-    /// Sends the service's answers, and lets go of the sessions that it has ended.
+    /// Sends the service's answers and notes, and lets go of the sessions that it has ended or cut.
     #[inline]
     fn deliver(&mut self) {
+        self.liaison.speak(&mut self.service, &mut self.poller);
+        while let Some(session) = self.service.cut.pop() {
+            self.cut(session);
+        }
         for index in 0..self.service.answered.len() {
             self.send_answers(self.service.answered[index]);
         }
@@ -343,7 +367,7 @@ impl Driver {
         while let Some(session) = self.service.ended.pop() {
             if let Some(connection) = self.links.remove(&session).and_then(|link| link.connection) {
                 self.sessions.remove(&connection);
-                self.say_last(connection, &Answer::Ended);
+                say_last(&mut self.poller, connection, &Answer::Ended);
             }
         }
     }
@@ -351,9 +375,10 @@ impl Driver {
     /// What cannot be sent for want of a link is dropped, since the client asks again on its next.
     #[inline]
     fn send_answers(&mut self, session: u32) {
-        let Some((answers, _)) = self.service.answers(session) else { return };
+        let Some((answers, seen)) = self.service.answers(session) else { return };
         match (self.links.get_mut(&session), &self.udp) {
             (Some(Link { datagrams: Some((channel, Some(far))), .. }), Some(udp)) => {
+                channel.seen_elsewhere = seen;
                 for ops in answers.chunks(MAX_OPS) {
                     channel.seal(ops, &mut self.datagram);
                     udp.send_to(&self.datagram, far);

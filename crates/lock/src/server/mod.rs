@@ -1,9 +1,11 @@
 //! The end that keeps the locks.
 //!
-//! One thread, the `driver`, owns the service and all its connections. Another writes the `journal`.
+//! One thread, the `driver`, owns the service and all its connections, with a `liaison` for that of a
+//! switch. Another thread writes the `journal`.
 
 mod driver;
 mod journal;
+mod liaison;
 
 use std::collections::BTreeMap;
 use std::fmt;

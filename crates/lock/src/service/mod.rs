@@ -1,10 +1,16 @@
 //! A server's sessions: their leases, and how they come back after a restart. It does no I/O.
 //!
-//! `claims` carries out their operations, within what `quota` allows, and `listing` shows them.
+//! `claims` carries out their operations, within what `quota` allows, and `listing` shows them. With a
+//! switch, `seats` tells it of the sessions, `demand` finds the hot locks, and `loans` moves them.
+//! After a restart, or a switch's end, `recovery` waits for the clients to declare what they have.
 
 mod claims;
+mod demand;
 mod listing;
+mod loans;
 mod quota;
+mod recovery;
+mod seats;
 
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
@@ -13,15 +19,19 @@ use farlane_fabric::Peer;
 use farlane_fabric::parts::Timers;
 use foldhash::fast::FixedState;
 use hashbrown::HashTable;
+use loans::Lender;
 use quota::Accounts;
 pub(crate) use quota::Policy;
 pub use quota::Quota;
+use recovery::Doubt;
+use seats::Seat;
 use serde::{Deserialize, Serialize};
 use slab::Slab;
 
-use crate::limits::{COUNTER_BITS, LEASES, MAX_CLIENTS};
+use crate::limits::{COUNTER_BITS, LEASES, MAX_CLIENTS, WINDOW};
 use crate::table::{ClaimId, State, Table};
 use crate::wire::control::{Hello, Secret, Welcome};
+use crate::wire::note::ToSwitch;
 use crate::wire::op::Op;
 use crate::{Error, Result};
 
@@ -32,8 +42,12 @@ pub(crate) struct Service {
     accounts: Accounts,
     timers: Timers<Timer>,
     hasher: FixedState,
-    /// The sessions from before a restart that have neither declared their claims nor ended.
+    /// The sessions that have neither declared their claims nor ended, and the locks that wait for them.
     awaited: usize,
+    doubt: Doubt,
+    lender: Option<Lender>,
+    /// It rises with each session and each connection, and starts anywhere.
+    serial: u64,
     /// The epoch of the last token, as of the last [`revision`](Self::revision).
     epoch: u64,
     /// It rises whenever the [`record`](Self::record) changes.
@@ -41,10 +55,30 @@ pub(crate) struct Service {
     /// For the caller to take: the sessions that have answers to send, and those that have ended.
     pub answered: Vec<u32>,
     pub ended: Vec<u32>,
+    /// Likewise, those whose links must be dropped at once, and what the switch is to be told.
+    pub cut: Vec<u32>,
+    pub notes: Vec<ToSwitch>,
+}
+
+/// The sequence number of operations that come in a connection.
+pub(crate) const IN_ORDER: u64 = u64::MAX;
+
+/// The session that a key or a number is, or was, of.
+#[inline]
+pub(crate) fn id_of(number: impl Into<u64>) -> u32 {
+    (number.into() % MAX_CLIENTS as u64) as u32
 }
 
 struct Session {
     ticket: Secret,
+    /// Its id, and above that a serial. The key lasts as long as it does, and the number as long as its
+    /// connection, so what is late for either is never taken for another's.
+    key: u64,
+    number: u32,
+    /// That of its datagrams, and the sequence number of the last.
+    secret: Option<Secret>,
+    sequence: u64,
+    seat: Seat,
     lease: Duration,
     /// The revision that first had it.
     revision: u64,
@@ -62,6 +96,7 @@ struct Session {
 enum Timer {
     Lease(u32),
     Quota(usize),
+    Switch,
 }
 
 /// What must outlast a server.
@@ -91,10 +126,15 @@ impl Service {
             timers: Timers::default(),
             hasher,
             awaited: record.sessions.len(),
+            doubt: Doubt::All,
+            lender: None,
+            serial: seed >> 32,
             epoch,
             revision: 1,
             answered: Vec::new(),
             ended: Vec::new(),
+            cut: Vec::new(),
+            notes: Vec::new(),
         };
         for &Lease { ticket, lease_ms } in &record.sessions {
             let id = service.open(ticket, Duration::from_millis(lease_ms).min(*LEASES.end()), now);
@@ -113,8 +153,14 @@ impl Service {
     }
 
     fn open(&mut self, ticket: Secret, lease: Duration, now: Instant) -> u32 {
+        let key = self.name(self.sessions.vacant_key() as u32);
         let id = self.sessions.insert(Session {
             ticket,
+            key,
+            number: key as u32,
+            secret: None,
+            sequence: 0,
+            seat: Seat::default(),
             lease,
             revision: self.revision,
             owner: None,
@@ -128,6 +174,21 @@ impl Service {
         id
     }
 
+    fn name(&mut self, id: u32) -> u64 {
+        self.serial += 1;
+        self.serial * MAX_CLIENTS as u64 + u64::from(id)
+    }
+
+    fn ids(&self) -> Vec<u32> {
+        self.sessions.iter().map(|(id, _)| id as u32).collect()
+    }
+
+    /// The session that has this key, if it has come and has not ended.
+    fn id_with(&self, key: u64) -> Option<u32> {
+        let session = self.sessions.get(id_of(key) as usize)?;
+        (session.key == key && session.owner.is_some()).then_some(id_of(key))
+    }
+
     /// Gives a client its session, or a new one with the ticket `fresh`. The welcome may be sent once
     /// the revision that comes with it is durable, and no operation is to be taken before.
     pub fn attach(
@@ -135,6 +196,7 @@ impl Service {
         hello: &Hello,
         peer: &Peer,
         fresh: Secret,
+        secret: Option<Secret>,
         now: Instant,
     ) -> Result<(Welcome, u64)> {
         let id = match hello.ticket {
@@ -160,24 +222,29 @@ impl Service {
         };
         (session.owner, session.is_attached) = (Some((peer.clone(), account)), true);
         session.answers.clear();
-        let welcome = Welcome {
-            session: id,
-            ticket: session.ticket,
-            secret: None,
-            declare: session.is_awaited,
-        };
-        Ok((welcome, session.revision))
+        self.unseat(id);
+        let number = self.name(id) as u32;
+        let session = &mut self.sessions[id as usize];
+        (session.number, session.secret, session.sequence) = (number, secret, 0);
+        let (ticket, declare, revision) = (session.ticket, session.is_awaited, session.revision);
+        self.seat(id);
+        Ok((Welcome { session: number, ticket, secret, declare }, revision))
     }
 
     /// A session's connection has ended. Its claims stay for as long as its lease.
     pub fn detach(&mut self, id: u32) {
         self.sessions[id as usize].is_attached = false;
+        self.unseat(id);
     }
 
     /// A client renews only once it has declared all that it had.
     fn renew(&mut self, id: u32, now: Instant) {
         self.timers.set(Timer::Lease(id), now + self.sessions[id as usize].lease);
         self.stop_awaiting(id, now);
+        self.note_epoch();
+    }
+
+    fn note_epoch(&mut self) {
         if self.table.count >> COUNTER_BITS > self.epoch {
             (self.epoch, self.revision) = (self.table.count >> COUNTER_BITS, self.revision + 1);
         }
@@ -191,6 +258,7 @@ impl Service {
             claims.into_iter().partition(|&it| self.table.claims[it as usize].state == State::Held);
         waits.into_iter().chain(holds).for_each(|claim| self.drop_claim(claim));
         self.stop_awaiting(id, now);
+        self.unseat(id);
         self.timers.cancel(Timer::Lease(id));
         let Session { ticket, owner, .. } = self.sessions.remove(id as usize);
         self.tickets.remove(&ticket);
@@ -201,21 +269,6 @@ impl Service {
         }
         self.revision += 1;
         self.ended.push(id);
-    }
-
-    /// With the last that was awaited, the waits join their lines in the order that they first came.
-    fn stop_awaiting(&mut self, id: u32, now: Instant) {
-        if !std::mem::take(&mut self.sessions[id as usize].is_awaited) {
-            return;
-        }
-        self.awaited -= 1;
-        if self.awaited == 0 {
-            let aside = self.table.claims.iter().filter(|(_, it)| it.state == State::Aside);
-            let mut waits: Vec<_> =
-                aside.map(|(claim, it)| (it.number, claim as ClaimId)).collect();
-            waits.sort_unstable();
-            waits.into_iter().for_each(|(_, claim)| self.admit(claim, &|| now));
-        }
     }
 
     pub fn set_policy(&mut self, policy: Policy, now: Instant) {
@@ -233,12 +286,21 @@ impl Service {
             match timer {
                 Timer::Lease(id) => self.end(id, now),
                 Timer::Quota(account) => self.let_through(account, now),
+                Timer::Switch => self.lose_switch(now),
             }
         }
     }
 
-    /// What waits to be sent to a session's client, and how many claims it has.
-    pub fn answers(&mut self, id: u32) -> Option<(&mut Vec<Op>, usize)> {
-        self.sessions.get_mut(id as usize).map(|it| (&mut it.answers, it.claims.len()))
+    /// What waits to be sent to a session's client, and the last of its datagrams that a switch has seen.
+    #[inline]
+    pub fn answers(&mut self, id: u32) -> Option<(&mut Vec<Op>, u64)> {
+        self.sessions.get_mut(id as usize).map(|it| (&mut it.answers, it.seat.heard.sequence))
+    }
+
+    /// No client that reads its answers can be owed more than this allows.
+    #[inline]
+    pub fn is_reading(&self, id: u32) -> bool {
+        let session = &self.sessions[id as usize];
+        session.answers.len() <= 2 * (session.claims.len() + WINDOW)
     }
 }

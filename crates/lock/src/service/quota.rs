@@ -62,9 +62,15 @@ pub(super) struct Account {
     pub quota: Quota,
     sessions: usize,
     pub claims: usize,
+    pub claims_in_switch: usize,
     /// The claims that wait for the rate, and when the rate will have paid for those before them.
     pub held_back: List,
     paid_at: Instant,
+    /// The requests since the last [reckoning](Self::reckon), here and in a switch; when that was; and
+    /// when the rate will have paid for those before it.
+    pub spent: u64,
+    reckoned_at: Instant,
+    all_paid_at: Instant,
 }
 
 impl Account {
@@ -86,7 +92,20 @@ impl Account {
             return Err(self.paid_at - BURST);
         }
         self.paid_at = self.paid_at.max(now) + Duration::from_secs(1) / rate.get();
+        self.spent += 1;
         Ok(())
+    }
+
+    /// A server and its switch each allow the whole rate. If the two together have let through more than
+    /// that, this gives how long both must pause.
+    pub fn reckon(&mut self, now: Instant) -> Duration {
+        let (spent, since) =
+            (std::mem::take(&mut self.spent), std::mem::replace(&mut self.reckoned_at, now));
+        let Some(rate) = self.quota.rate else { return Duration::ZERO };
+        let cost = Duration::from_secs(spent.min(u32::MAX.into())) / rate.get();
+        self.all_paid_at = self.all_paid_at.max(since) + cost;
+        self.paid_at = self.paid_at.max(self.all_paid_at);
+        self.all_paid_at.saturating_duration_since(now)
     }
 }
 
@@ -104,10 +123,15 @@ impl Accounts {
     /// Gives every account, since each may now let more through.
     pub fn set_policy(&mut self, policy: Policy, now: Instant) -> Vec<usize> {
         for (_, account) in &mut self.all {
-            (account.quota, account.paid_at) = (policy.quota(account.tenant.as_deref()), now);
+            account.quota = policy.quota(account.tenant.as_deref());
+            (account.spent, account.paid_at, account.all_paid_at) = (0, now, now);
         }
         self.policy = policy;
         self.all.iter().map(|(index, _)| index).collect()
+    }
+
+    pub fn tenants(&mut self) -> impl Iterator<Item = (usize, &mut Account)> {
+        self.all.iter_mut().filter(|(_, account)| account.is_tenant())
     }
 
     pub fn check_room(&self, tenant: Option<&str>) -> Result<()> {
@@ -130,8 +154,12 @@ impl Accounts {
                 quota,
                 sessions: 0,
                 claims: 0,
+                claims_in_switch: 0,
                 held_back: List::default(),
                 paid_at: now,
+                spent: 0,
+                reckoned_at: now,
+                all_paid_at: now,
             })
         });
         self.all[index].sessions += 1;

@@ -5,7 +5,7 @@ use std::time::Duration;
 use fastrand::Rng;
 
 use super::judge::Key;
-use super::world::{Packet, STEP};
+use super::world::{Leg, Packet, STEP};
 use crate::session::{Session, Status};
 use crate::wire::datagram::Channel;
 
@@ -15,7 +15,7 @@ const LEASE: Duration = Duration::from_millis(400);
 const WORK: u32 = 3;
 
 pub struct Client {
-    pub process: u64,
+    pub process: u32,
     pub session: Session,
     /// Its clock's rate.
     rate: f64,
@@ -36,7 +36,7 @@ pub fn drift(rng: &mut Rng) -> f64 {
 
 impl Client {
     pub fn new(rng: &mut Rng) -> Self {
-        let (process, session, rate) = (rng.u64(..), Session::new(LEASE), drift(rng));
+        let (process, session, rate) = (rng.u32(..), Session::new(LEASE), drift(rng));
         Self {
             process,
             session,
@@ -80,7 +80,7 @@ impl Client {
                         Some(Channel::new(welcome.session, &welcome.secret.unwrap().0, false));
                 }
                 Packet::Answer(_, line, None) => has_ended |= line == self.line.0,
-                Packet::Datagram(_, bytes) => {
+                Packet::Datagram(Leg::Back, _, bytes) => {
                     let ops = self.channel.as_mut().and_then(|channel| channel.open(&bytes));
                     ops.into_iter().for_each(|ops| self.session.hear(ops, || now));
                 }
@@ -113,7 +113,7 @@ impl Client {
             self.session.speak(now, rng.usize(4..8), &mut ops);
             (!ops.is_empty())
                 .then(|| channel.seal(&ops, &mut bytes))
-                .map(|()| Packet::Datagram(None, bytes))
+                .map(|()| Packet::Datagram(Leg::Out, self.process, bytes))
         };
         std::iter::from_fn(datagram).collect()
     }

@@ -6,7 +6,7 @@ use crate::wire::op::{self, Op};
 use crate::{Mode, Name, Request};
 
 /// A client's process, and one of its transactions.
-pub type Key = (u64, u64);
+pub type Key = (u32, u64);
 
 #[derive(Default)]
 pub struct Judge {
@@ -15,6 +15,8 @@ pub struct Judge {
     tokens: BTreeMap<Name, (u64, u64)>,
     /// The claims that the server has said are waiting, with their stamps and sessions.
     waiting: BTreeMap<Key, (u64, u32)>,
+    /// The first stamp that each claim had, from any server or switch.
+    stamps: BTreeMap<Key, u64>,
     /// Those that this server has said are granted, which it repeats when it is asked again.
     told: BTreeSet<Key>,
     pub grants: usize,
@@ -45,20 +47,24 @@ impl Judge {
     /// earlier and has at least its priority.
     pub fn answered(
         &mut self,
-        answers: &[(u32, u64, Op)],
+        answers: &[(u32, u32, Op)],
         is_recovering: bool,
     ) -> Result<(), String> {
         let mut granted = Vec::new();
         for (session, process, op) in answers {
             let key = (*process, op.transaction.get());
             match op.action {
-                op::QUEUED => _ = self.waiting.insert(key, (op.value.get(), *session)),
-                op::RELEASED => _ = self.waiting.remove(&key),
+                op::QUEUED if !self.told.contains(&key) => {
+                    _ = self.waiting.insert(key, (op.value.get(), *session))
+                }
                 op::GRANTED if self.told.insert(key) => {
-                    granted.push((key, self.waiting.remove(&key).map_or(op.value.get(), |it| it.0)))
+                    let stamp =
+                        self.waiting.remove(&key).map(|it| it.0).or(self.stamps.get(&key).copied());
+                    granted.push((key, stamp.unwrap_or(op.value.get())))
                 }
                 _ => {}
             }
+            self.overheard(*process, op);
         }
         for (key, stamp) in granted.into_iter().filter(|_| !is_recovering) {
             let request = &self.requests[&key];
@@ -73,8 +79,23 @@ impl Judge {
         Ok(())
     }
 
+    /// For any answer, even one that the server knows nothing of.
+    pub fn overheard(&mut self, process: u32, op: &Op) {
+        let key = (process, op.transaction.get());
+        match op.action {
+            op::QUEUED => _ = self.stamps.entry(key).or_insert(op.value.get()),
+            op::GRANTED | op::RELEASED => _ = self.waiting.remove(&key),
+            _ => {}
+        }
+    }
+
     pub fn ended(&mut self, session: u32) {
         self.waiting.retain(|_, (_, theirs)| *theirs != session);
+    }
+
+    /// The order of what a switch had is lost with it.
+    pub fn lost_switch(&mut self) {
+        self.waiting.clear();
     }
 
     pub fn crashed(&mut self) {

@@ -5,11 +5,13 @@ use std::time::{Duration, Instant};
 
 use farlane_fabric::Peer;
 use fastrand::Rng;
+use zerocopy::FromBytes;
 
 use super::Flaw;
 use super::client::{Client, drift};
 use super::judge::Judge;
-use crate::service::{Policy, Record, Service};
+use super::path::{Passage, Path};
+use crate::service::{Policy, Record, Service, id_of};
 use crate::session::Status;
 use crate::wire::control::{Hello, Secret, Welcome};
 use crate::wire::datagram::{self, Channel, MAX_OPS};
@@ -24,19 +26,28 @@ const CALM: u32 = 1500;
 
 pub enum Packet {
     /// With the process, and the number of the connection.
-    Hello(u64, u64, Hello),
-    Answer(u64, u64, Option<Welcome>),
-    Datagram(Option<u64>, Vec<u8>),
+    Hello(u32, u64, Hello),
+    Answer(u32, u64, Option<Welcome>),
+    Datagram(Leg, u32, Vec<u8>),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Leg {
+    /// From a process to where a switch would be, from there to the server, and to the process.
+    Out,
+    Onward,
+    Back,
 }
 
 struct Server {
     service: Service,
-    /// By session: its process, and its datagrams.
-    links: BTreeMap<u32, (u64, Channel)>,
+    /// By session: its process, its datagrams, and their number.
+    links: BTreeMap<u32, (u32, Channel, u32)>,
     unwelcomed: Vec<Packet>,
 }
 
-pub struct World {
+pub struct World<P> {
+    path: P,
     rng: Rng,
     flaw: Option<Flaw>,
     step: u32,
@@ -52,14 +63,17 @@ pub struct World {
     judge: Judge,
 }
 
-impl World {
-    pub fn new(seed: u64, flaw: Option<Flaw>) -> Self {
+impl<P: Path> World<P> {
+    pub fn new(seed: u64, flaw: Option<Flaw>, path: P) -> Self {
         let mut rng = Rng::with_seed(seed);
         let server_rate = if flaw == Some(Flaw::RunsFast) { 2.0 } else { drift(&mut rng) };
-        let (loss, clients) =
-            (rng.f64() * 0.4, (0..rng.u8(2..6)).map(|_| Client::new(&mut rng)).collect());
+        let (loss, clients) = (
+            rng.f64() * 0.4 / f64::from(path.shelter()),
+            (0..rng.u8(2..6)).map(|_| Client::new(&mut rng)).collect(),
+        );
         let (network, server, disk, judge) = Default::default();
         Self {
+            path,
             rng,
             flaw,
             step: 0,
@@ -81,12 +95,18 @@ impl World {
             self.step += 1;
             if self.step < STORM {
                 self.make_trouble();
+                self.path.make_trouble(self.step);
             }
+            self.path.step(self.step);
+            self.pass()?;
             self.serve()?;
             (0..self.clients.len()).try_for_each(|index| self.run_client(index))?;
             let is_empty =
                 self.server.as_ref().is_some_and(|it| it.service.table.claims.is_empty());
-            if is_empty && self.clients.iter().all(|it| it.work == 0 && it.claims.is_empty()) {
+            if is_empty
+                && self.path.is_empty()
+                && self.clients.iter().all(|it| it.work == 0 && it.claims.is_empty())
+            {
                 return Ok(self.judge.grants);
             }
         }
@@ -96,7 +116,7 @@ impl World {
     fn make_trouble(&mut self) {
         let (index, until) =
             (self.rng.usize(..self.clients.len()), self.step + self.rng.u32(1..160));
-        match self.rng.u32(..600) {
+        match self.rng.u32(..600 * self.path.shelter()) {
             0..3 => self.clients[index].faults[0] = until,
             3..6 => self.clients[index].faults[1] = until,
             6..8 => self.clients[index] = Client::new(&mut self.rng),
@@ -118,26 +138,54 @@ impl World {
         let arrival = |rng: &mut Rng| {
             self.step + if is_stormy && rng.u8(..20) == 0 { rng.u32(..200) } else { rng.u32(..3) }
         };
-        if let (Packet::Datagram(to, bytes), true) = (&packet, is_stormy && self.rng.u8(..8) == 0) {
-            self.network.push((arrival(&mut self.rng), Packet::Datagram(*to, bytes.clone())));
+        if let (Packet::Datagram(leg, process, bytes), true) =
+            (&packet, is_stormy && self.rng.u8(..8) == 0)
+        {
+            self.network
+                .push((arrival(&mut self.rng), Packet::Datagram(*leg, *process, bytes.clone())));
         }
         if !is_stormy || self.rng.f64() >= self.loss {
             self.network.push((arrival(&mut self.rng), packet));
         }
     }
 
-    /// What has come for a process, or with `None` for the server.
-    fn receive(&mut self, process: Option<u64>) -> Vec<Packet> {
+    /// What has come at the end of a leg; and at that of the last, for one process.
+    fn receive(&mut self, leg: Leg, process: u32) -> Vec<Packet> {
         let is_due = |(at, packet): &mut (u32, Packet)| {
-            *at <= self.step
-                && process
-                    == match packet {
-                        Packet::Hello(..) => None,
-                        Packet::Answer(to, ..) => Some(*to),
-                        Packet::Datagram(to, _) => *to,
-                    }
+            let (its_leg, to) = match *packet {
+                Packet::Hello(from, ..) => (Leg::Onward, from),
+                Packet::Answer(to, ..) => (Leg::Back, to),
+                Packet::Datagram(leg, to, _) => (leg, to),
+            };
+            *at <= self.step && its_leg == leg && (leg != Leg::Back || to == process)
         };
         self.network.extract_if(.., is_due).map(|(_, packet)| packet).collect()
+    }
+
+    fn pass(&mut self) -> Result<(), String> {
+        for packet in self.receive(Leg::Out, 0) {
+            let Packet::Datagram(_, process, bytes) = packet else { unreachable!() };
+            let Passage { onward, answers, is_in_force } = self.path.pass(process, &bytes);
+            // A switch is near its server, but not always in order with it.
+            let arrival = self.step + self.rng.u32(..20).saturating_sub(16);
+            self.network
+                .extend(onward.map(|it| (arrival, Packet::Datagram(Leg::Onward, process, it))));
+            let mut all = Vec::new();
+            for (process, bytes) in answers {
+                let number = datagram::session_of(&bytes).unwrap();
+                let link = self.server.as_ref().and_then(|it| it.links.get(&id_of(number)));
+                let counts = is_in_force && link.is_some_and(|it| it.2 == number);
+                for op in <[Op]>::ref_from_bytes(&bytes[bytes.len() % size_of::<Op>()..]).unwrap() {
+                    match counts {
+                        true => all.push((id_of(number), process, *op)),
+                        false => self.judge.overheard(process, op),
+                    }
+                }
+                self.send(Packet::Datagram(Leg::Back, process, bytes));
+            }
+            self.judge.answered(&all, false)?;
+        }
+        Ok(())
     }
 
     fn serve(&mut self) -> Result<(), String> {
@@ -151,19 +199,24 @@ impl World {
             Server { service, links: BTreeMap::new(), unwelcomed: Vec::new() }
         });
         server.service.advance(now);
-        self.deliver(&mut server)?;
-        for packet in self.receive(None) {
+        for _ in 0..3 {
+            if self.path.confer(&mut server.service, now) {
+                self.judge.lost_switch();
+            }
+            self.deliver(&mut server)?;
+        }
+        for packet in self.receive(Leg::Onward, 0) {
             match packet {
                 Packet::Hello(process, line, hello) => {
                     self.greet(&mut server, (process, line), &hello, now)
                 }
-                Packet::Datagram(_, bytes) => {
-                    let session = datagram::session_of(&bytes).unwrap();
-                    if let Some(ops) =
-                        server.links.get_mut(&session).and_then(|it| it.1.open(&bytes))
+                Packet::Datagram(.., bytes) => {
+                    let session = id_of(datagram::session_of(&bytes).unwrap());
+                    if let Some((_, channel, _)) = server.links.get_mut(&session)
+                        && let Some(ops) = channel.open(&bytes)
                     {
                         let ops = self.spoil(ops, &mut server.service);
-                        server.service.hear(session, &ops, &|| now);
+                        server.service.hear(session, channel.sequence(), &ops, &|| now);
                     }
                 }
                 Packet::Answer(..) => unreachable!(),
@@ -182,15 +235,17 @@ impl World {
     fn greet(
         &mut self,
         server: &mut Server,
-        (process, line): (u64, u64),
+        (process, line): (u32, u64),
         hello: &Hello,
         now: Instant,
     ) {
         let [ticket, secret] = [(); 2].map(|()| Secret(self.rng.u128(..).to_le_bytes()));
-        let attached = server.service.attach(hello, &Peer::default(), ticket, now).ok();
-        let welcome = attached.map(|(welcome, _)| Welcome { secret: Some(secret), ..welcome });
+        let attached = server.service.attach(hello, &Peer::default(), ticket, Some(secret), now);
+        let welcome = attached.ok().map(|(welcome, _)| welcome);
         if let Some(Welcome { session, .. }) = welcome {
-            server.links.insert(session, (process, Channel::new(session, &secret.0, true)));
+            server
+                .links
+                .insert(id_of(session), (process, Channel::new(session, &secret.0, true), session));
         }
         server.unwelcomed.push(Packet::Answer(process, line, welcome));
     }
@@ -218,19 +273,24 @@ impl World {
             server.links.remove(&session);
             self.judge.ended(session);
         }
+        // Their clients find out by the silence.
+        for session in server.service.cut.drain(..) {
+            server.links.entry(session).and_modify(|link| link.1 = Channel::new(0, &[0; 16], true));
+        }
         let mut all = Vec::new();
         for session in std::mem::take(&mut server.service.answered) {
-            let Some((answers, _)) = server.service.answers(session) else { continue };
-            let (process, channel) = server.links.get_mut(&session).unwrap();
+            let Some((answers, seen)) = server.service.answers(session) else { continue };
+            let (process, channel, _) = server.links.get_mut(&session).unwrap();
+            channel.seen_elsewhere = seen;
             for ops in std::mem::take(answers).chunks(MAX_OPS) {
                 let mut bytes = Vec::new();
                 channel.seal(ops, &mut bytes);
-                self.send(Packet::Datagram(Some(*process), bytes));
+                self.send(Packet::Datagram(Leg::Back, *process, bytes));
                 all.extend(ops.iter().map(|op| (session, *process, *op)));
             }
         }
         let is_recovering =
-            !all.is_empty() && server.service.list(&Peer::default(), "none").awaited > 0;
+            !all.is_empty() && server.service.list(&Peer::default(), "none", &[]).awaited > 0;
         self.judge.answered(&all, is_recovering)
     }
 
@@ -239,7 +299,7 @@ impl World {
         if self.step < paused {
             return Ok(());
         }
-        let mut packets = self.receive(Some(process));
+        let mut packets = self.receive(Leg::Back, process);
         packets.retain(|_| self.step >= cut_off);
         self.clients[index].hear(packets, self.step);
         self.use_locks(index)?;

@@ -28,6 +28,7 @@ pub(crate) struct Greeting {
 pub(crate) enum Wish {
     Session(Hello),
     List { prefix: String },
+    Switch,
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -43,6 +44,8 @@ pub(crate) struct Hello {
 pub(crate) enum Answer {
     Welcome(Welcome),
     Listing(Listing),
+    /// To a switch. Notes follow.
+    Joined,
     /// The ticket's session is over.
     Ended,
     Refused {
@@ -71,8 +74,27 @@ pub struct Listing {
     pub entries: Vec<Entry>,
     /// How many more there are than [`MAX_LISTED`](crate::limits::MAX_LISTED).
     pub omitted: usize,
-    /// The clients that a restarted server is waiting for. It grants nothing until there are none.
+    /// The clients that have yet to declare their claims. Until there are none, a server that has
+    /// restarted grants nothing, and one that has lost its switch grants none of the locks that were there.
     pub awaited: usize,
+    /// The server's switch, if it has one. Tenants are not told.
+    #[serde(default)]
+    pub switch: Option<SwitchSummary>,
+}
+
+/// What a switch does for one server.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct SwitchSummary {
+    /// The network interface that it is on, at its own host.
+    #[serde(deserialize_with = "printable")]
+    pub interface: String,
+    /// How many of the server's locks it has.
+    pub locks: usize,
+    /// The acquires and releases that it has answered since it joined.
+    pub answered: u64,
+    /// Those that it has passed on to the server.
+    pub passed: u64,
 }
 
 /// One hold or wait.
@@ -92,6 +114,9 @@ pub struct Entry {
     /// The client's tenant, address, process and user, as far as the server knows them.
     #[serde(deserialize_with = "printable")]
     pub client: String,
+    /// Whether the lock is in the server's switch.
+    #[serde(default)]
+    pub in_switch: bool,
 }
 
 impl Hello {

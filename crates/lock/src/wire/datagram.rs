@@ -43,11 +43,19 @@ pub(crate) struct Channel {
     hasher: SipHasher24,
     is_server: bool,
     sequence: u64,
+    /// The highest number that a switch has taken in the server's place.
+    pub seen_elsewhere: u64,
 }
 
 impl Channel {
     pub fn new(session: u32, secret: &[u8; 16], is_server: bool) -> Self {
-        Self { session, hasher: SipHasher24::new_with_key(secret), is_server, sequence: 0 }
+        let hasher = SipHasher24::new_with_key(secret);
+        Self { session, hasher, is_server, sequence: 0, seen_elsewhere: 0 }
+    }
+
+    /// That of the last datagram that a server has taken.
+    pub fn sequence(&self) -> u64 {
+        self.sequence
     }
 
     /// Makes `datagram` one that has these operations.
@@ -59,7 +67,7 @@ impl Channel {
             is_answer: self.is_server.into(),
             _zero: [0; 2],
             session: self.session.into(),
-            sequence: self.sequence.into(),
+            sequence: self.sequence.max(self.seen_elsewhere).into(),
         };
         datagram.clear();
         datagram.extend_from_slice(header.as_bytes());

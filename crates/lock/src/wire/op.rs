@@ -2,11 +2,9 @@
 //!
 //! Each request says what the client wants of one claim now, so hearing it twice changes nothing.
 
-use siphasher::sip::SipHasher24;
 use zerocopy::little_endian::U64;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout, Unaligned};
 
-use crate::name::Spelling;
 use crate::{Mode, Name, Priority};
 
 /// What a client asks.
@@ -25,6 +23,9 @@ pub(crate) const QUEUED: u8 = 17;
 pub(crate) const REFUSED: u8 = 18;
 pub(crate) const RELEASED: u8 = 19;
 pub(crate) const RENEWED: u8 = 20;
+/// Nothing was done, as when the lock was on its way to a switch. With a value of 0, it may be said again
+/// at once.
+pub(crate) const AGAIN: u8 = 21;
 
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
 #[repr(C)]
@@ -69,10 +70,7 @@ impl Op {
     /// Adds this, as an operation on that lock.
     #[inline]
     pub fn put(self, name: &Name, mode: Mode, priority: Priority, ops: &mut Vec<Self>) {
-        let (lock, text) = match &name.0 {
-            Spelling::Id(id) => (*id, ""),
-            Spelling::Text(text) => (SipHasher24::new().hash(text.as_bytes()), &**text),
-        };
+        let (lock, text) = name.on_wire();
         let (mode, priority, name_len) = (mode as u8, priority as u8, text.len() as u8);
         ops.push(Self { mode, priority, name_len, lock: lock.into(), ..self });
         for piece in text.as_bytes().chunks(size_of::<Self>()) {

@@ -98,7 +98,10 @@ impl Worker {
         while !self.leaving || !self.queues.is_empty() {
             let is_busy =
                 !self.ready.is_empty() || !self.barriers.is_empty() || self.disks.is_behind();
-            self.desk.waiting.update(&mut self.desk.poller, self.disks.is_busy());
+            match self.queues.is_empty() {
+                true => self.desk.waiting.rest(&mut self.desk.poller),
+                false => self.desk.waiting.update(&mut self.desk.poller, self.disks.is_busy()),
+            }
             self.desk.poll(&mut events, is_busy.then_some(Duration::ZERO));
             let mut has_orders = false;
             for event in &mut events {

@@ -16,6 +16,7 @@ mod serve;
 mod share;
 mod stat;
 mod store;
+mod switch;
 mod volume;
 
 use std::io::{self, IsTerminal};
@@ -62,6 +63,8 @@ enum Command {
     Lock(Box<lock::Flags>),
     /// Show who holds a node's locks, and who waits
     Locks(Box<lock::ListFlags>),
+    /// Grant the hot locks of the nodes behind this router, with XDP, until interrupted
+    Switch(switch::Flags),
     /// Publish a file as a read-only region, until interrupted
     Share(share::Flags),
     /// Copy between files, volumes and published regions
@@ -123,6 +126,14 @@ impl Orders {
             auth::reload();
             more();
         }
+    }
+
+    /// Likewise, for the signals that have come already.
+    #[cfg(feature = "switch")]
+    fn say_to_stop(&mut self) -> bool {
+        let (reloads, stops): (Vec<_>, Vec<_>) = self.0.pending().partition(|&it| it == SIGHUP);
+        reloads.into_iter().for_each(|_| auth::reload());
+        !stops.is_empty()
     }
 }
 
@@ -214,6 +225,7 @@ fn run(Flags { command, json, auth, verbose }: Flags) -> anyhow::Result<()> {
         Command::Volume(flags) => volume::run(*flags, output),
         Command::Lock(flags) => lock::run(*flags),
         Command::Locks(flags) => lock::list(*flags, output),
+        Command::Switch(flags) => switch::run(flags, output),
         Command::Share(flags) => share::run(flags, output),
         Command::Cp(flags) => cp::run(flags, output),
         Command::Mq(pattern) => mq::run(pattern, output),

@@ -1,6 +1,7 @@
 //! Runs each case in a process and a directory of its own.
 
 mod disk;
+mod network;
 mod process;
 mod raw;
 mod rig;
@@ -12,6 +13,7 @@ use std::time::{Duration, Instant};
 
 pub use disk::*;
 use libtest_mimic::{Arguments, Completion, Failed, Trial};
+pub use network::*;
 pub use process::*;
 pub use raw::*;
 pub use rig::*;

@@ -79,9 +79,15 @@ impl Running {
     /// Waits for a server to say where it is.
     #[track_caller]
     pub fn address(&mut self) -> String {
+        self.result()["address"].as_str().unwrap().into()
+    }
+
+    /// Waits for the next.
+    #[track_caller]
+    pub fn result(&mut self) -> Value {
         let mut line = String::new();
         assert!(self.output.read_line(&mut line).unwrap() > 0, "it failed: {}", self.log());
-        objects(&line)[0]["address"].as_str().unwrap().into()
+        objects(&line).remove(0)
     }
 
     pub fn log(&self) -> String {
@@ -100,7 +106,7 @@ impl Running {
     /// `kill -9`, of a process that must not have failed by itself.
     #[track_caller]
     pub fn kill(&mut self) {
-        assert!(self.child.try_wait().unwrap().is_none(), "it had ended: {}", self.log());
+        assert_eq!(self.child.try_wait().unwrap(), None, "it had ended: {}", self.log());
         self.child.kill().unwrap();
         self.child.wait().unwrap();
     }

@@ -106,9 +106,17 @@ pub fn list(ListFlags { prefix, node, timeout }: ListFlags, output: Output) -> R
         lock::list(&node.address(), &prefix.unwrap_or_default(), &Options::new().timeout(timeout))?;
     if listing.awaited > 0 {
         tracing::warn!(
-            "the node has restarted, and grants nothing until {} more clients are back or their leases have ended",
+            "the node has restarted or lost its switch, so requests may wait until {} more clients are back or their leases have ended",
             listing.awaited
         );
+    }
+    if let Some(switch) = &listing.switch {
+        let (interface, share) =
+            (quoted(&switch.interface), crate::switch::share(switch.answered, switch.passed));
+        output.say(format_args!(
+            "the switch on {interface} holds {} locks, and {share}",
+            switch.locks
+        ))?;
     }
     let Some(width) =
         listing.entries.iter().map(|it| quoted(&it.lock).chars().count().max(4)).max()
@@ -123,8 +131,9 @@ pub fn list(ListFlags { prefix, node, timeout }: ListFlags, output: Output) -> R
         let [mode, priority] = [format!("{:?}", entry.mode), format!("{:?}", entry.priority)]
             .map(|it| it.to_lowercase());
         let state = entry.token.map_or("waiting".into(), |token| token.to_string());
-        output
-            .report(entry, row([&quoted(&entry.lock), &mode, &priority, &state, &entry.client]))?;
+        let client =
+            format!("{}{}", entry.client, if entry.in_switch { ", in the switch" } else { "" });
+        output.report(entry, row([&quoted(&entry.lock), &mode, &priority, &state, &client]))?;
     }
     if listing.omitted > 0 {
         tracing::warn!(

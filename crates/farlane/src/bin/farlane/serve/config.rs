@@ -28,6 +28,8 @@ pub struct Config {
     pub cache: Cache,
     #[serde(deserialize_with = "size")]
     pub memory_limit: Option<u64>,
+    pub switch: Option<String>,
+    pub switch_slots: Option<u32>,
     pub file: Vec<File>,
     pub locks: Locks,
     /// By tenant, and under `*` for any other.

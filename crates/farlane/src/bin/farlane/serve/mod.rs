@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail};
 use config::Config;
 use farlane::auth::Source;
+use farlane::lock::limits::SWITCH_SLOTS;
 use farlane::lock::{Server, ServerOptions};
 use farlane::store::{Cache, NODE, ServedFile, Target, TargetOptions};
 use farlane::{Address, Domain, Idle};
@@ -16,6 +17,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::flags::{self, Listen};
 use crate::output::{Output, quoted};
+use crate::{Misuse, switch};
 
 /// How long a node that has just been killed may still have its name.
 const DYING: Duration = Duration::from_millis(500);
@@ -39,7 +41,7 @@ pub struct Flags {
     /// Keep a polling thread on this processor; may be repeated
     #[arg(long, value_name = "N", value_delimiter = ',')]
     cpu: Vec<usize>,
-    /// Never let those threads sleep, which takes their processors whole
+    /// Have those threads, and that of locks, spin instead of sleeping
     #[arg(long)]
     poll: bool,
     /// Whether to use the page cache; auto is off for devices and files larger than memory
@@ -48,6 +50,12 @@ pub struct Flags {
     /// What memory volumes may add up to [default: three quarters of the memory]
     #[arg(long, value_name = "SIZE", value_parser = flags::size)]
     memory_limit: Option<u64>,
+    /// Grant hot locks with XDP, on the interface by which clients come in
+    #[arg(long, value_name = "IFACE")]
+    switch: Option<String>,
+    /// The holds and waits that the switch has room for [default: 16384]
+    #[arg(long, value_name = "N", value_parser = switch::slots())]
+    switch_slots: Option<u32>,
     /// A TOML file of these settings, which flags and variables beat; SIGHUP reads it again
     #[arg(long, value_name = "FILE", env = "FARLANE_CONFIG")]
     config: Option<PathBuf>,
@@ -70,6 +78,8 @@ struct Settings {
     auth: Option<String>,
     options: TargetOptions,
     locks: ServerOptions,
+    /// Its interface and its slots.
+    switch: Option<(String, u32)>,
 }
 
 impl Settings {
@@ -83,6 +93,7 @@ impl Settings {
             ("cpu", ours.cpus != theirs.cpus),
             ("poll", ours.idle != theirs.idle),
             ("udp", self.locks.udp != new.locks.udp),
+            ("switch or switch-slots", self.switch != new.switch),
             ("cache", ours.cache != theirs.cache),
         ];
         changes.into_iter().filter_map(|(name, differs)| differs.then_some(name)).collect()
@@ -123,11 +134,22 @@ impl Flags {
         locks.udp = config.locks.udp.unwrap_or(locks.udp);
         locks.per_client = config.locks.per_client.unwrap_or(locks.per_client);
         locks.check()?;
+        let (interface, slots) =
+            (self.switch.or(config.switch), self.switch_slots.or(config.switch_slots));
+        let misuse = |text: &str| Err(Misuse(text.into()).into());
+        if interface.is_none() && slots.is_some() {
+            return misuse("--switch-slots concerns a switch; give its interface with --switch");
+        } else if interface.is_some() && !(listen.listen.is_some() && locks.udp) {
+            return misuse(
+                "a switch answers datagrams; give a port with --listen, and leave `udp` on",
+            );
+        }
         Ok(Settings {
             listen,
             auth: auth.map(|path| path.to_string_lossy().into()),
             options,
             locks,
+            switch: interface.map(|it| (it, slots.unwrap_or(SWITCH_SLOTS))),
         })
     }
 }
@@ -150,6 +172,10 @@ pub fn run(flags: Flags, output: Output) -> Result<()> {
     let server = start_locks(&settings, &target)
         .inspect_err(|error| tracing::warn!("no locks are served: {error:#}"));
     let server = locks.get_or_init(|| server.ok()).as_ref();
+    let switch = settings.switch.as_ref().map(|(interface, slots)| {
+        switch::beside(server.context("a switch needs the node's locks")?, interface, *slots)
+    });
+    let switch = switch.transpose()?;
 
     let (address, volumes) = (target.address(), target.volumes());
     let serving = Serving {
@@ -179,6 +205,8 @@ pub fn run(flags: Flags, output: Output) -> Result<()> {
         Ok(()) => tracing::warn!("reloaded the settings"),
         Err(error) => tracing::warn!("the old settings stay in force: {error:#}"),
     });
+    // It returns its locks to a server that is still there.
+    drop(switch);
     target.stop()?;
     Ok(())
 }

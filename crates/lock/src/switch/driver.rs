@@ -1,0 +1,230 @@
+//! The switch's thread: it joins the controller to its servers, and connects again when it loses one.
+
+use std::sync::mpsc;
+use std::time::{Duration, Instant};
+
+use farlane_fabric::{self as fabric, Address, ConnectionId, Domain, Event, Events, Poller};
+
+use super::controller::{Controller, Party};
+use super::program::Attachment;
+use super::{HotLock, SwitchStatus};
+use crate::limits::SWITCH_SILENCE;
+use crate::pipe::Pipe;
+use crate::wire::control::{self, Answer, Wish};
+use crate::wire::note::DECAY;
+use crate::{Error, Result};
+
+/// How often locks are measured and placed.
+const TICK: Duration = Duration::from_millis(100);
+
+/// The pause before a server is dialled again.
+const RETRY: Duration = Duration::from_millis(250);
+
+/// How many locks a status names.
+const HOTTEST: usize = 10;
+
+pub enum Order {
+    Status(mpsc::Sender<SwitchStatus>),
+    Stop,
+}
+
+enum Line {
+    Down(Instant),
+    Dialling(ConnectionId),
+    Up(Pipe),
+    /// It has returned its locks, and waits for the server to have them.
+    Leaving(ConnectionId),
+}
+
+struct Server {
+    /// As the user wrote it, and as it is dialled.
+    name: String,
+    address: Address,
+    line: Line,
+    /// The last that was logged, so that one that lasts is logged once.
+    trouble: Option<Error>,
+}
+
+pub struct Driver {
+    poller: Poller,
+    domain: Domain,
+    controller: Controller,
+    attachment: Attachment,
+    servers: Vec<Server>,
+    status: SwitchStatus,
+}
+
+impl Line {
+    fn connection(&self) -> Option<ConnectionId> {
+        match *self {
+            Self::Down(_) => None,
+            Self::Dialling(it) | Self::Leaving(it) | Self::Up(Pipe { connection: it, .. }) => {
+                Some(it)
+            }
+        }
+    }
+}
+
+impl Driver {
+    pub fn new(
+        poller: Poller,
+        (controller, attachment): (Controller, Attachment),
+        servers: Vec<(String, Address)>,
+        interface: String,
+    ) -> Result<Self> {
+        let server = |(name, address)| Server {
+            name,
+            address,
+            line: Line::Down(Instant::now()),
+            trouble: None,
+        };
+        let (mode, slots) = (attachment.mode, controller.residents.space.slots);
+        let status = SwitchStatus { interface, mode, slots, ..SwitchStatus::default() };
+        let servers = servers.into_iter().map(server).collect();
+        Ok(Self { poller, domain: Domain::new()?, controller, attachment, servers, status })
+    }
+
+    pub fn run(mut self, orders: &mpsc::Receiver<Order>) -> Result<()> {
+        let (mut events, mut tick_at, mut outcome) = (Events::new(), Instant::now(), None);
+        while outcome.is_none() {
+            if Instant::now() >= tick_at {
+                tick_at = Instant::now() + TICK;
+                self.tick()?;
+                outcome = (!self.attachment.is_attached()).then(|| {
+                    let text = format!(
+                        "the switch was detached from {}; start it again",
+                        self.status.interface
+                    );
+                    Err(Error::System(text.into()))
+                });
+            }
+            self.turn(&mut events, tick_at)?;
+            for order in orders.try_iter() {
+                match order {
+                    Order::Status(asker) => _ = asker.send(self.status()),
+                    Order::Stop => outcome = Some(Ok(())),
+                }
+            }
+        }
+        self.leave(&mut events).and(outcome.unwrap_or(Ok(())))
+    }
+
+    fn turn(&mut self, events: &mut Events, until: Instant) -> Result<()> {
+        for index in 0..self.servers.len() {
+            if let Line::Up(pipe) = &mut self.servers[index].line
+                && pipe.send(&mut self.controller.servers[index].notes, &mut self.poller).is_err()
+            {
+                self.hang_up(index, Error::Unreachable("it does not read".into()))?;
+            }
+        }
+        self.poller.poll(events, Some(until.saturating_duration_since(Instant::now())))?;
+        events.try_for_each(|event| self.on_event(event))
+    }
+
+    fn tick(&mut self) -> Result<()> {
+        for index in 0..self.servers.len() {
+            if matches!(self.servers[index].line, Line::Down(at) if at <= Instant::now()) {
+                let options = fabric::Options::new()
+                    .greeting(Wish::Switch.greeting())
+                    .timeout(Duration::ZERO);
+                let address = self.servers[index].address.to_string();
+                match self.poller.connect(&self.domain, &address, &options.max_message(64 << 10)) {
+                    Ok(connection) => self.servers[index].line = Line::Dialling(connection),
+                    Err(error) => self.hang_up(index, error.into())?,
+                }
+            }
+        }
+        let joined = (0..).zip(&self.servers).filter(|(_, it)| matches!(it.line, Line::Up(_)));
+        self.controller.tick(joined.map(|(index, _)| index))
+    }
+
+    fn on_event(&mut self, event: Event) -> Result<()> {
+        let (Event::Message { connection, .. } | Event::Closed { connection, .. }) = event else {
+            return Ok(());
+        };
+        let Some(index) =
+            self.servers.iter().position(|it| it.line.connection() == Some(connection))
+        else {
+            return Ok(());
+        };
+        let server = &mut self.servers[index];
+        match (event, &mut server.line) {
+            (Event::Closed { .. }, Line::Leaving(_)) => server.line = Line::Down(Instant::now()),
+            (Event::Closed { reason, .. }, _) => self.hang_up(index, reason.into())?,
+            (Event::Message { message, .. }, Line::Up(pipe)) => match pipe.receive(&message) {
+                Ok(notes) => {
+                    notes.into_iter().try_for_each(|it| self.controller.hear(index as u32, it))?
+                }
+                Err(_) => self.hang_up(index, Error::Refused("its notes make no sense".into()))?,
+            },
+            (Event::Message { message, .. }, Line::Dialling(_)) => match Answer::read(&message) {
+                Ok(Answer::Joined) => {
+                    tracing::info!("the switch has joined {}", server.name);
+                    (server.line, server.trouble) = (Line::Up(Pipe::new(connection)), None);
+                }
+                answer => self.hang_up(index, answer.err().unwrap_or_else(control::no_locks))?,
+            },
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// The server recovers its locks from their clients.
+    fn hang_up(&mut self, index: usize, error: Error) -> Result<()> {
+        self.controller.part_with(index as u32)?;
+        let (summary, server) = (self.controller.summary(index as u32), &mut self.servers[index]);
+        self.controller.servers[index] = Party::default();
+        self.status.answered += summary.answered;
+        self.status.passed += summary.passed;
+        let line = std::mem::replace(&mut server.line, Line::Down(Instant::now() + RETRY));
+        line.connection().into_iter().for_each(|connection| self.poller.abort(connection));
+        if server.trouble.replace(error.clone()) != Some(error.clone()) {
+            tracing::warn!("the switch is without {}, and keeps trying: {error}", server.name);
+        }
+        Ok(())
+    }
+
+    /// Returns every lock, so that no server has to recover any.
+    fn leave(&mut self, events: &mut Events) -> Result<()> {
+        let end = Instant::now() + SWITCH_SILENCE;
+        while Instant::now() < end
+            && self.servers.iter().any(|it| matches!(it.line, Line::Up(_) | Line::Leaving(_)))
+        {
+            for index in 0..self.servers.len() {
+                self.controller.part_with(index as u32)?;
+                let (line, party) =
+                    (&mut self.servers[index].line, &mut self.controller.servers[index]);
+                if let Line::Up(pipe) = line
+                    && pipe.is_flushed()
+                    && party.is_quiet()
+                {
+                    self.poller.close(pipe.connection);
+                    *line = Line::Leaving(pipe.connection);
+                }
+            }
+            self.turn(events, end.min(Instant::now() + TICK / 20))?;
+        }
+        Ok(())
+    }
+
+    fn status(&self) -> SwitchStatus {
+        let (mut status, residents) = (self.status.clone(), &self.controller.residents);
+        for (index, server) in (0..).zip(&self.servers) {
+            let summary = self.controller.summary(index);
+            (status.answered, status.passed) =
+                (status.answered + summary.answered, status.passed + summary.passed);
+            status.servers.extend(matches!(server.line, Line::Up(_)).then(|| server.name.clone()));
+        }
+        (status.locks, status.used_slots) = (residents.all.len(), residents.space.used);
+        let mut all: Vec<_> = residents.all.iter().collect();
+        all.sort_unstable_by(|a, b| b.1.heat.score.total_cmp(&a.1.heat.score));
+        status.hottest.extend(all.into_iter().take(HOTTEST).map(|(index, resident)| HotLock {
+            lock: resident.name.to_string(),
+            server: self.servers[resident.server as usize].name.clone(),
+            rate: (resident.heat.score * (1.0 - DECAY) / TICK.as_secs_f32()) as u64,
+            slots: resident.size,
+            claims: self.controller.claims_on(index as u32),
+        }));
+        status
+    }
+}
