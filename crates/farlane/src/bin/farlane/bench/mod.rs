@@ -4,6 +4,7 @@ mod fabric;
 mod lock;
 pub mod measure;
 pub mod mq;
+mod switch;
 mod volume;
 
 use std::time::Duration;
@@ -22,6 +23,8 @@ pub enum Suite {
     Lock(Box<lock::Flags>),
     /// ZeroMQ's sockets: on shared memory, on plain TCP, and between threads
     Mq(Box<mq::Flags>),
+    /// The lock switch beside the server alone, DSLR and DrTM, across a veth pair; takes root
+    Switch(Box<switch::Flags>),
     /// Random blocks of 4 KiB, in memory and on disk
     Volume(Box<volume::Flags>),
 }
@@ -31,6 +34,7 @@ pub fn run(suite: Suite, output: Output) -> Result<()> {
         Suite::Fabric(flags) => fabric::run(*flags, output),
         Suite::Lock(flags) => lock::run(*flags, output),
         Suite::Mq(flags) => mq::run(*flags, output),
+        Suite::Switch(flags) => switch::run(*flags, output),
         Suite::Volume(flags) => volume::run(*flags, output),
     }
 }
@@ -70,6 +74,30 @@ impl Figure {
             self,
             format_args!("{:48} {:>12.decimals$} {}", self.name, self.value, self.unit),
         )?)
+    }
+}
+
+struct Bench {
+    plan: Plan,
+    output: Output,
+    measured: usize,
+}
+
+impl Bench {
+    /// Reports the figures that one measurement gives, if any is wanted.
+    fn report<const N: usize>(
+        &mut self,
+        names: [(String, &str); N],
+        measure: impl FnOnce() -> Result<[f64; N]>,
+    ) -> Result<()> {
+        if !names.iter().any(|(name, _)| self.plan.wants(name)) {
+            return Ok(());
+        }
+        self.measured += 1;
+        let figures = names.into_iter().zip(measure()?);
+        figures
+            .map(|((name, unit), value)| Figure { name, value, unit: unit.into() })
+            .try_for_each(|it| it.report(self.output))
     }
 }
 

@@ -13,7 +13,7 @@ use farlane::Address;
 use farlane::auth::{Access, Credential, Permit, Resource};
 use farlane::lock::{Client, Options, Priority, Transport};
 
-use super::{Figure, Plan, measure, pin, two_cpus};
+use super::{Bench, Plan, measure, pin, two_cpus};
 use crate::child::{self, Child};
 use crate::output::Output;
 use crate::serve::Serving;
@@ -30,12 +30,6 @@ pub struct Flags {
     address: Option<Address>,
     #[command(flatten)]
     plan: Plan,
-}
-
-struct Bench {
-    plan: Plan,
-    output: Output,
-    measured: usize,
 }
 
 pub fn run(Flags { address, plan }: Flags, output: Output) -> Result<()> {
@@ -88,22 +82,6 @@ fn connect(address: &str, transport: Transport, count: usize) -> Result<Vec<Clie
 }
 
 impl Bench {
-    /// Reports the figures that one measurement gives, if any is wanted.
-    fn report<const N: usize>(
-        &mut self,
-        names: [(String, &str); N],
-        measure: impl FnOnce() -> Result<[f64; N]>,
-    ) -> Result<()> {
-        if !names.iter().any(|(name, _)| self.plan.wants(name)) {
-            return Ok(());
-        }
-        self.measured += 1;
-        let figures = names.into_iter().zip(measure()?);
-        figures
-            .map(|((name, unit), value)| Figure { name, value, unit: unit.into() })
-            .try_for_each(|it| it.report(self.output))
-    }
-
     fn rates(&mut self, address: &str, transport: Transport) -> Result<()> {
         let (client, time) = (&connect(address, transport, 1)?[0], self.plan.time);
         let way = match client.transport() {
