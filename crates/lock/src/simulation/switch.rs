@@ -82,7 +82,7 @@ impl Path for Switch<'_> {
 
     fn pass(&mut self, process: u32, datagram: &[u8]) -> Passage {
         // Some clients always have another way, and the rest now and then.
-        if process % 29 == 0 || self.rng.u32(..25 * self.shelter) == 0 {
+        if process.is_multiple_of(29) || self.rng.u32(..25 * self.shelter) == 0 {
             return Passage::round(datagram);
         }
         let outcome = self.rig.take_datagram(process, datagram);
