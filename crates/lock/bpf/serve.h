@@ -39,6 +39,12 @@ INLINE int tell_state(const struct lock *lock, u32 position, struct op *answer)
 
 INLINE bool is_full(struct meter *meter)
 {
+    return SHARED(meter->here) >= SHARED(meter->limit);
+}
+
+// The server's count is not fresh, so it is the server that must decide.
+INLINE bool may_be_full(struct meter *meter)
+{
     return SHARED(meter->here) + SHARED(meter->there) >= SHARED(meter->limit);
 }
 
@@ -87,7 +93,8 @@ CHECKED_ONCE int acquire(struct lock *lock, struct seat *seat, u32 seat_index, c
         return refuse(answer, CLIENT_LIMIT, seat->claims.limit);
     if (account && is_full(&account->claims))
         return refuse(answer, TENANT_LIMIT, account->claims.limit);
-    if (lock->count + 2 * LONGEST_QUEUE > lock->last)
+    if (may_be_full(&seat->claims) || (account && may_be_full(&account->claims)) ||
+        lock->count + 2 * LONGEST_QUEUE > lock->last)
         return OVERFLOWED;
 
     lock->requests++, lock->count++;
@@ -166,12 +173,11 @@ CHECKED_ONCE int serve_next(struct visit *visit, struct seat *seat, struct datag
 {
     if (!visit || !seat || !reply)
         return false;
-    u64 next = visit->next, answers = visit->answers;
-    PIN(next);
-    PIN(answers);
-    if (next >= PLACES || answers >= PLACES || next >= visit->places)
+    u32 next = visit->next;
+    const struct op *op = place_in(&visit->datagram, next);
+    struct op *answer = place_in(reply, visit->answers);
+    if (!op || !answer || next >= visit->places)
         return false;
-    const struct op *op = &visit->datagram.ops[next];
     u32 places = 1 + (op->name_len + sizeof *op - 1) / sizeof *op;
     if (next + places > visit->places)
         return false;
@@ -179,17 +185,18 @@ CHECKED_ONCE int serve_next(struct visit *visit, struct seat *seat, struct datag
 
     bool is_claim = op->action >= ACQUIRE && op->action <= RELEASE;
     if (is_claim && op->mode <= EXCLUSIVE_MODE && op->priority <= HIGH &&
-        serve_op(visit, seat, op, &reply->ops[answers]) == ANSWERED) {
+        serve_op(visit, seat, op, answer) == ANSWERED) {
         visit->answers++, seat->answered++;
         return true;
     }
     seat->passed += is_claim;
-    for (u32 i = 0; i < 9 && i < places; i++) {
-        u64 to = visit->left++, from = next + i;
-        PIN(to);
-        PIN(from);
-        if (to < PLACES && from < PLACES)
-            visit->datagram.ops[to] = visit->datagram.ops[from];
+    for (u32 i = 0; i < 9; i++) {
+        struct op *to = place_in(&visit->datagram, visit->left++), *from = place_in(&visit->datagram, next + i);
+        if (to && from)
+            *to = *from;
+        PIN(places);
+        if (i + 1 == places)
+            break;
     }
     return true;
 }

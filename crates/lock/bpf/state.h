@@ -58,8 +58,10 @@ struct seat {
     u64 floor;
     struct meter claims;
     u64 spent, answered, passed;
+    // The datagrams that the XDP program has left half served, and the count when the tc program last ran.
+    u64 halved, finished;
     struct route route;
-    u64 unused[3];
+    u64 unused;
 };
 
 // A tenant. Class 0 is of those that are none, who have no account.

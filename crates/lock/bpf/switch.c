@@ -67,7 +67,8 @@ INLINE int reply(struct xdp_md *xdp, struct desk *desk)
     struct frame *frame = &desk->frame;
     frame->datagram.header = visit->datagram.header;
     frame->datagram.header.direction = FROM_SERVER;
-    seal(frame, visit->answers, &desk->route, &desk->secret, desk->is_unsummed);
+    // A driver sends it as it is, and a socket buffer remembers what is still to be summed.
+    seal(frame, visit->answers, &desk->route, &desk->secret, is_generic && desk->is_unsummed);
     u64 size = bounded_size(visit->answers);
     int excess = size_with(visit->places) - size;
     bool has_failed = (excess && xdp_adjust_tail(xdp, -excess)) ||
@@ -85,7 +86,7 @@ INLINE int leave_half_served(struct xdp_md *xdp, struct desk *desk)
     u32 start = headers_size(desk->route.is_ipv6);
     u64 left = bounded_size(visit->left), answers = bounded_size(visit->answers) - sizeof *header;
     PIN(answers);
-    bool has_failed = !answers || xdp_store_bytes(xdp, start, header, left) ||
+    bool has_failed = answers < sizeof(struct op) || xdp_store_bytes(xdp, start, header, left) ||
                       xdp_store_bytes(xdp, start + left, desk->frame.datagram.ops, answers);
     return has_failed ? XDP_DROP : XDP_PASS;
 }
@@ -117,11 +118,10 @@ CHECKED_ONCE int serve_datagram(struct xdp_md *xdp, struct desk *desk, struct se
     for (u32 i = 0; i < PLACES && serve_next(visit, seat, &desk->frame.datagram); i++)
         if (visit->next == visit->places)
             break;
+    bool is_half_served = visit->answers && (visit->left || visit->has_untold);
+    seat->halved += is_half_served;
     give(&seat->word, IDLE);
-
-    if (!visit->answers)
-        return XDP_PASS;
-    return visit->left || visit->has_untold ? leave_half_served(xdp, desk) : reply(xdp, desk);
+    return is_half_served ? leave_half_served(xdp, desk) : visit->answers ? reply(xdp, desk) : XDP_PASS;
 }
 
 __attribute__((section("xdp"))) int farlane_switch(struct xdp_md *xdp)
@@ -153,7 +153,7 @@ __attribute__((section("xdp"))) int farlane_switch(struct xdp_md *xdp)
     if (!desk)
         return XDP_PASS;
     desk->route = route, desk->visit.seat = index, desk->visit.places = places;
-    desk->is_unsummed = is_generic && udp.sum == partial_sum(&route, udp.length);
+    desk->is_unsummed = udp.sum == partial_sum(&route, udp.length);
     desk->headers_sum = udp.sum + sum_of(&udp, sizeof udp);
     int verdict = serve_datagram(xdp, desk, seat);
     leave_desk(desk);
@@ -181,7 +181,7 @@ INLINE bool address(u32 index, u32 session, struct route *route, struct secret *
     if (!seat || take(&seat->word) != IDLE)
         return false;
     bool is_theirs = seat->session == session;
-    *route = seat->route, *secret = seat->secret;
+    *route = seat->route, *secret = seat->secret, seat->finished = seat->halved;
     *header = (struct header){ 0, VERSION, FROM_SERVER, 0, 0, session, seat->sequence };
     give(&seat->word, IDLE);
     return is_theirs;
@@ -249,10 +249,9 @@ CHECKED_ONCE int finish_datagram(struct __sk_buff *skb, struct desk *desk, u32 s
     }
     out->header = reply;
     for (u64 i = 0; i < PLACES && i < SHARED(half->header.answers); i++) {
-        u64 from = SHARED(half->header.left) + i;
-        PIN(from);
-        if (from < PLACES)
-            out->ops[i] = half->ops[from];
+        const struct op *from = place_in(half, SHARED(half->header.left) + i);
+        if (from)
+            out->ops[i] = *from;
     }
     if (rewrite(skb, desk, answers, &desk->route, &desk->secret))
         clone_redirect(skb, skb->ifindex, 0);

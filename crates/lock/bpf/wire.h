@@ -41,6 +41,17 @@ INLINE u32 size_with(u32 places)
     return sizeof(struct header) + places * sizeof(struct op);
 }
 
+// Null past the last. The verifier sees the very index that was checked go into the pointer.
+INLINE struct op *place_in(struct datagram *datagram, u64 index)
+{
+    PIN(index);
+    if (index >= PLACES)
+        return 0;
+    struct op *place = &datagram->ops[index];
+    PIN(place);
+    return place;
+}
+
 #define ROTATE(word, bits) ((word) << (bits) | (word) >> (64 - (bits)))
 
 INLINE void sip_round(u64 v[4])

@@ -7,7 +7,7 @@ use serde::de::DeserializeOwned;
 /// What every listener for locks takes in one message.
 const MESSAGE: usize = 32 << 10;
 
-/// The bytes of a note, and of all that wait to be sent. A switch's every slot fits in half of it.
+/// The bytes of a note, and of all that wait to be sent. A listing of a switch's every slot fits.
 const BACKLOG: usize = 128 << 20;
 
 pub(crate) struct Pipe {

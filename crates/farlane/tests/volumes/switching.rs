@@ -75,7 +75,12 @@ fn a_node_answers_on_its_own_interface_with_its_process_stopped() {
     let (mut node, _) = serve(&host, "--listen [::]:7460 --insecure --switch uplink");
     let [four, six] =
         ["10.77.1.2", "[fd77:1::2]"].map(|it| connect(&format!("far://{it}/?insecure")));
-    drop(hold_in_switch(&six, "far:///", "hot"));
+    let held = hold_in_switch(&six, "far:///", "hot");
+    std::thread::scope(|scope| {
+        let listings = [(); 16].map(|()| scope.spawn(|| list("far:///")));
+        assert!(listings.map(|it| it.join().unwrap()).iter().all(|it| it.entries.len() == 1));
+    });
+    drop(held);
     let writer = hold_in_switch(&four, "far:///", "hot");
     assert_says(sh("farlane locks"), "the switch on uplink holds 1 locks, and has answered");
 
@@ -107,6 +112,8 @@ fn a_router_keeps_the_locks_of_its_nodes_apart() {
     // A veth takes frames from the other end's driver only so.
     sh("ethtool --offload to99 gro on");
     let hosts = [1, 2].map(|it| router.beyond(it));
+    // The way on is then like a card's, which sums what has been left to it.
+    router.sh("ethtool --offload to1 tx off");
     let nodes = [(0, "10.77.1.2"), (1, "[fd77:2::2]")].map(|(it, host)| {
         serve(&hosts[it], &format!("--auth owner --data {it} --listen {host}:7460"))
     });
@@ -123,6 +130,14 @@ fn a_router_keeps_the_locks_of_its_nodes_apart() {
     );
     let clients = addresses.each_ref().map(|it| connect(it));
     let guards = [0, 1].map(|it| hold_in_switch(&clients[it], &addresses[it], "hot"));
+    let batch = clients[0].batch();
+    let mixed = ["hot", "hardly"].map(|it| clients[0].request(Request::shared(it)));
+    drop(batch);
+    mixed.into_iter().skip(1).for_each(|it| drop(it.wait().unwrap()));
+    assert_says(
+        hosts[0].sh("nstat --zeros --ignore --noupdate UdpInCsumErrors | tr -s [:blank:]"),
+        "Errors 0 ",
+    );
     let waiter = clients[1].request(Request::exclusive("hot"));
     eventually("it showed both", || {
         let status = switch.result();
@@ -171,7 +186,7 @@ fn no_lock_is_granted_twice_or_stuck_whatever_befalls_the_switch() {
         eventually("locks were granted", || shared.1.load(SeqCst) > before + 200);
     };
 
-    for (round, fault) in ["kill", "pause", "detach", "wipe", "kill"].into_iter().enumerate() {
+    for (round, fault) in ["kill", "pause", "xdp", "tcx", "wipe", "kill"].into_iter().enumerate() {
         let mut switch = start_switch(&router, &format!("--server '{address}'"));
         let is_in_use = || list("far:///").entries.iter().any(|it| it.in_switch);
         eventually("the locks moved to the switch", is_in_use);
@@ -193,10 +208,18 @@ fn no_lock_is_granted_twice_or_stuck_whatever_befalls_the_switch() {
                 eventually("it joined again", is_in_use);
                 switch.stop();
             }
-            "detach" => {
-                sh(&format!("for id in {}; do bpftool link detach id $id; done", ids("link_id")));
+            "xdp" | "tcx" => {
+                let link = format!(
+                    "$(grep -h -A1 'link_type:.{fault}' /proc/{}/fdinfo/* | sed -n 's/^link_id://p')",
+                    switch.child.id()
+                );
+                // Before Linux 6.6 the tc program has no link.
+                sh(&format!(
+                    "bpftool link detach id {link} || {} tc qdisc del dev uplink clsact",
+                    router.enter
+                ));
                 switch.finish(1);
-                assert_says(switch.log(), "was detached from uplink");
+                assert_says(switch.log(), "detached");
             }
             _ => {
                 sh(&format!(

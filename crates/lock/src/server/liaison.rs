@@ -1,6 +1,5 @@
 //! The connection to a server's switch, and the listings that wait for it.
 
-use std::collections::VecDeque;
 use std::time::Instant;
 
 use farlane_fabric::{ConnectionId, Peer, Poller};
@@ -18,7 +17,9 @@ type Question = (ConnectionId, Peer, String);
 #[derive(Default)]
 pub(super) struct Liaison {
     pipe: Option<Pipe>,
-    questions: VecDeque<Question>,
+    /// Those that the switch has been asked for, and those that have come since. One answer serves many.
+    asked: Vec<Question>,
+    unasked: Vec<Question>,
 }
 
 impl Liaison {
@@ -49,8 +50,8 @@ impl Liaison {
     }
 
     pub fn list(&mut self, question: Question, service: &mut Service, poller: &mut Poller) {
-        if service.ask_switch_to_show() {
-            return self.questions.push_back(question);
+        if self.pipe.is_some() {
+            return self.unasked.push(question);
         }
         say_last(poller, question.0, &Answer::Listing(service.list(&question.1, &question.2, &[])));
     }
@@ -60,13 +61,15 @@ impl Liaison {
         let Some(Ok(notes)) = self.pipe.as_mut().map(|pipe| pipe.receive(message)) else {
             return service.lose_switch(now);
         };
+        service.wait_for_switch(now);
         for note in notes {
-            if let ToServer::Shown { summary, loans } = &note
-                && let Some((connection, peer, prefix)) = self.questions.pop_front()
-            {
-                let mut listing = service.list(&peer, &prefix, loans);
-                listing.switch = peer.tenant().is_none().then(|| summary.clone());
-                say_last(poller, connection, &Answer::Listing(listing));
+            if let ToServer::Shown { summary, loans } = &note {
+                for (connection, peer, prefix) in self.asked.drain(..) {
+                    let mut listing = service.list(&peer, &prefix, loans);
+                    listing.switch = peer.tenant().is_none().then(|| summary.clone());
+                    say_last(poller, connection, &Answer::Listing(listing));
+                }
+                service.wait_for_switch(Instant::now());
             }
             service.hear_switch(note, now);
         }
@@ -76,12 +79,17 @@ impl Liaison {
     #[inline]
     pub fn speak(&mut self, service: &mut Service, poller: &mut Poller) {
         let Some(pipe) = &mut self.pipe else { return };
+        if self.asked.is_empty() && !self.unasked.is_empty() && service.has_switch() {
+            std::mem::swap(&mut self.asked, &mut self.unasked);
+            service.ask_switch_to_show();
+        }
         if let Err(Broken) = pipe.send(&mut service.notes, poller) {
             service.lose_switch(Instant::now());
         }
         if !service.has_switch() {
             poller.abort(pipe.connection);
-            for question in std::mem::take(self).questions {
+            let Self { asked, unasked, .. } = std::mem::take(self);
+            for question in asked.into_iter().chain(unasked) {
                 self.list(question, service, poller);
             }
         }

@@ -150,8 +150,12 @@ impl Service {
         } else if heard.sequence < session.seat.heard.released {
             // It may have been overtaken by its own release, which the switch answered.
             return Some(Op::new(op::AGAIN, transaction, 0));
-        } else if let Err(limit) = self.check_limits(id, is_declared) {
-            return refuse(limit);
+        } else if let Err(limit) = self.check_limits(id, is_declared, true) {
+            let is_sure = self.check_limits(id, is_declared, false).is_err()
+                || self.is_recounted(id, transaction);
+            // Only what comes in datagrams is said again by itself.
+            let again = Op::new(op::AGAIN, transaction, (heard.sequence != IN_ORDER).into());
+            return if is_sure { refuse(limit) } else { Some(again) };
         }
 
         let claim = self.table.add(id, transaction, wish);
@@ -182,7 +186,7 @@ impl Service {
     }
 
     #[inline]
-    fn is_permitted(&self, id: u32, name: &Name, mode: Mode) -> bool {
+    pub(super) fn is_permitted(&self, id: u32, name: &Name, mode: Mode) -> bool {
         let (peer, account) = self.sessions[id as usize].owner.as_ref().expect("it is attached");
         let needed = if mode == Mode::Shared { Access::Read } else { Access::Write };
         !self.accounts[*account].is_tenant()
@@ -191,19 +195,22 @@ impl Service {
 
     /// A hold that `is_declared` was granted once, so a quota that has since been lowered spares it.
     #[inline]
-    fn check_limits(&self, id: u32, is_declared: bool) -> Result<(), (Refusal, usize)> {
+    fn check_limits(
+        &self,
+        id: u32,
+        is_declared: bool,
+        with_switch: bool,
+    ) -> Result<(), (Refusal, usize)> {
         let session = &self.sessions[id as usize];
         let account = &self.accounts[session.owner.as_ref().expect("it is attached").1];
         let quotas = (self.accounts.policy.per_client, account.quota.locks);
         let (per_client, per_tenant) =
             if is_declared { (MAX_CLIENT_CLAIMS, MAX_CLAIMS) } else { quotas };
+        let lent = [session.seat.heard.claims as usize, account.claims_in_switch];
+        let lent = if with_switch { lent } else { [0; 2] };
         let limits = [
-            (
-                Refusal::ClientLimit,
-                session.claims.len() + session.seat.heard.claims as usize,
-                per_client,
-            ),
-            (Refusal::TenantLimit, account.claims + account.claims_in_switch, per_tenant),
+            (Refusal::ClientLimit, session.claims.len() + lent[0], per_client),
+            (Refusal::TenantLimit, account.claims + lent[1], per_tenant),
             (Refusal::ServerLimit, self.table.claims.len(), MAX_CLAIMS),
         ];
         limits

@@ -7,19 +7,19 @@
 use std::collections::{HashMap, VecDeque};
 use std::time::{Duration, Instant};
 
-use farlane_fabric::Peer;
 use farlane_fabric::auth::{Access, Resource};
 use foldhash::fast::FixedState;
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::claims::Heard;
 use super::demand::Demand;
+use super::seats::Class;
 use super::{Service, Timer, id_of};
-use crate::Name;
 use crate::limits::{MAX_SWITCH_QUEUE, MAX_SWITCH_SLOTS, SWITCH_SILENCE, WINDOW};
 use crate::table::State;
 use crate::wire::note::{Heat, LentClaim, Loan, ToServer, ToSwitch};
 use crate::wire::op::{self, Op};
+use crate::{Mode, Name};
 
 /// The tokens and stamps that come with a loan. A lock that uses them up overflows, and gets more.
 const ALLOWANCE: u64 = 1 << 32;
@@ -30,15 +30,18 @@ const CROSSING: Duration = Duration::from_millis(1);
 /// A session's parked operations. One that has more has repeated them, and those are lost.
 const PARKED: usize = 4 * WINDOW;
 
+/// A switch that has so many wants unfinished is given up on. It makes ten a second.
+const WANTS: usize = 256;
+
 pub(super) struct Lender {
     lent: HashMap<Name, Lent, FixedState>,
     /// The locks of each loan that the switch has yet to say that it took.
     untaken: VecDeque<Vec<Name>>,
-    /// Nothing is lent while the switch is asked to show its locks, or a listing would miss it.
-    unshown: usize,
+    /// While the switch is asked to show its locks, its wants wait here, or the listing would miss them.
+    unheard: Option<Vec<Vec<Name>>>,
+    pub surveys: u64,
     pub demand: Demand,
-    /// A peer of each class.
-    pub classes: Vec<Peer>,
+    pub classes: Vec<Class>,
 }
 
 struct Lent {
@@ -60,11 +63,12 @@ impl Service {
         self.lender = Some(Lender {
             lent: HashMap::with_hasher(self.hasher.clone()),
             untaken: VecDeque::new(),
-            unshown: 0,
+            unheard: None,
+            surveys: 0,
             demand: Demand::new(self.hasher.clone()),
-            classes: vec![Peer::default()],
+            classes: vec![Class::default()],
         });
-        self.timers.set(Timer::Switch, now + SWITCH_SILENCE);
+        self.wait_for_switch(now);
         self.ids().into_iter().for_each(|id| self.seat(id));
     }
 
@@ -94,12 +98,17 @@ impl Service {
         lent.into_values().for_each(|lent| self.replay(lent.parked, now));
     }
 
-    /// False if there is none.
-    pub fn ask_switch_to_show(&mut self) -> bool {
-        let Some(lender) = &mut self.lender else { return false };
-        lender.unshown += 1;
+    /// It is asked again only once it has answered.
+    pub fn ask_switch_to_show(&mut self) {
+        self.lender.iter_mut().for_each(|lender| lender.unheard = Some(Vec::new()));
         self.notes.push(ToSwitch::Show);
-        true
+    }
+
+    /// Any of its bytes say that it lives.
+    pub fn wait_for_switch(&mut self, now: Instant) {
+        if self.has_switch() {
+            self.timers.set(Timer::Switch, now + SWITCH_SILENCE);
+        }
     }
 
     pub fn hear_switch(&mut self, note: ToServer, now: Instant) {
@@ -107,21 +116,19 @@ impl Service {
         match note {
             ToServer::Survey { tallies, bar } => {
                 let offers = lender.demand.survey(bar);
-                self.timers.set(Timer::Switch, now + SWITCH_SILENCE);
+                lender.surveys += 1;
                 self.take_tallies(tallies);
-                let accounts = self.account_tallies(None, Some(now));
-                self.notes
-                    .extend((!accounts.is_empty()).then_some(ToSwitch::Accounts { accounts }));
+                self.reckon_accounts(now);
                 let tallies = self.tallies();
                 self.notes.push(ToSwitch::Offers { tallies, offers });
             }
-            ToServer::Want { locks } => {
-                let loans: Vec<_> = locks.into_iter().filter_map(|it| self.lend(it)).collect();
-                let names = loans.iter().map(|loan| loan.lock.clone()).collect();
-                self.lender.as_mut().expect("it was just seen").untaken.push_back(names);
-                let tallies = self.tallies();
-                self.notes.push(ToSwitch::Lend { tallies, loans });
-            }
+            ToServer::Want { locks } => match &mut lender.unheard {
+                unheard if lender.untaken.len() + unheard.as_ref().map_or(0, Vec::len) >= WANTS => {
+                    self.lose_switch(now)
+                }
+                Some(unheard) => unheard.push(locks),
+                None => self.lend_all(locks),
+            },
             ToServer::Took => {
                 let mut crossed = Vec::new();
                 for name in lender.untaken.pop_front().unwrap_or_default() {
@@ -139,7 +146,9 @@ impl Service {
                 self.take_tallies(tallies);
                 loans.into_iter().for_each(|(loan, heat)| self.take_back(loan, heat, now));
             }
-            ToServer::Shown { .. } => lender.unshown = lender.unshown.saturating_sub(1),
+            ToServer::Shown { .. } => {
+                lender.unheard.take().into_iter().flatten().for_each(|it| self.lend_all(it))
+            }
             ToServer::Unknown => {}
         }
     }
@@ -147,6 +156,14 @@ impl Service {
     #[inline]
     pub(super) fn is_lent(&self, name: &Name) -> bool {
         self.lender.as_ref().is_some_and(|lender| lender.lent.contains_key(name))
+    }
+
+    fn lend_all(&mut self, locks: Vec<Name>) {
+        let loans: Vec<_> = locks.into_iter().filter_map(|it| self.lend(it)).collect();
+        let names = loans.iter().map(|loan| loan.lock.clone()).collect();
+        self.lender.as_mut().expect("it has asked for them").untaken.push_back(names);
+        let tallies = self.tallies();
+        self.notes.push(ToSwitch::Lend { tallies, loans });
     }
 
     /// Takes a lock out of the table, if the switch could reach all who have claims on it.
@@ -166,15 +183,16 @@ impl Service {
         };
         let holders = claims.clone().filter(|claim| claim.state == State::Held).count() as u32;
         let claims: Vec<_> = claims.map(lent_claim).collect::<Option<_>>()?;
-        let lender = self.lender.as_mut().filter(|it| it.unshown == 0 && self.awaited == 0)?;
+        let lender = self.lender.as_mut().filter(|_| self.awaited == 0)?;
         (lender.lent.len() < MAX_SWITCH_SLOTS as usize && lender.demand.give_up(&lock))
             .then_some(())?;
 
-        let level = |peer: &Peer| match lock.with_text(|name| peer.access(Resource::Lock, name)) {
-            Access::Write => 2,
-            Access::Read => 1,
-            _ => 0,
-        };
+        let level =
+            |class: &Class| match lock.with_text(|name| class.peer.access(Resource::Lock, name)) {
+                Access::Write => 2,
+                Access::Read => 1,
+                _ => 0,
+            };
         let access = lender.classes[1..].iter().map(level).collect();
         let (count, last) = (self.table.count, self.table.count + ALLOWANCE);
         let lent = Lent { last, taken_at: None, is_recalled: false, parked: Vec::new() };
@@ -221,6 +239,7 @@ impl Service {
     /// Keeps an operation on a lock that is lent. Gives its answer, if it has one already.
     #[cold]
     pub(super) fn park(&mut self, heard: Heard, name: &Name, now: Instant) -> Option<Op> {
+        let may_recall = self.is_permitted(heard.id, name, Mode::Shared);
         let lent = self.lender.as_mut()?.lent.get_mut(name)?;
         let session = &mut self.sessions[heard.id as usize];
         let has_crossed = !lent.is_recalled
@@ -229,7 +248,7 @@ impl Service {
             && lent.taken_at.is_none_or(|at| now < at + CROSSING);
         if has_crossed && lent.taken_at.is_some() {
             return Some(Op::new(op::AGAIN, heard.op.transaction.get(), 0));
-        } else if !has_crossed && !std::mem::replace(&mut lent.is_recalled, true) {
+        } else if may_recall && !has_crossed && !std::mem::replace(&mut lent.is_recalled, true) {
             self.notes.push(ToSwitch::Recall { lock: name.clone() });
         }
         if session.seat.parked < PARKED {

@@ -1,10 +1,11 @@
 //! What a switch is told of the sessions whose datagrams it may see, and what it says of them.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use farlane_fabric::Peer;
 use farlane_fabric::auth::{Identity, Permit, Resource};
 
+use super::quota::Account;
 use super::{Service, Session, id_of};
 use crate::wire::note::{AccountTally, CLASSES, Enrolment, ServerTally, SwitchTally, ToSwitch};
 
@@ -19,6 +20,8 @@ pub(super) struct Seat {
     pub was_taken: bool,
     /// Its operations that wait for a lock to come back.
     pub parked: usize,
+    /// The newest request that waits for a fresh count, and the survey that will have one.
+    put_off: Option<(u64, u64)>,
 }
 
 impl Seat {
@@ -32,16 +35,34 @@ impl Seat {
 impl Session {
     fn tally(&self, limit: usize) -> ServerTally {
         let (claims, limit) = (self.claims.len() as u32, limit as u32);
-        ServerTally { number: self.number, sequence: self.sequence, claims, limit }
+        // A new switch must also know of what the last one released.
+        let sequence = self.sequence.max(self.seat.heard.released);
+        ServerTally { number: self.number, sequence, claims, limit }
     }
 }
 
-/// Peers that have the same are of one class.
-fn permits(peer: &Peer) -> Vec<Vec<&Permit>> {
-    fn for_locks(identity: &Identity) -> Vec<&Permit> {
-        identity.permits().iter().filter(|it| it.resource == Resource::Lock).collect()
-    }
+/// The peers that have the same permits for locks, and one of them.
+#[derive(Default)]
+pub(super) struct Class {
+    permits: Vec<Vec<Permit>>,
+    pub peer: Peer,
+}
+
+fn permits(peer: &Peer) -> Vec<Vec<Permit>> {
+    let for_locks = |identity: &Identity| {
+        identity.permits().iter().filter(|it| it.resource == Resource::Lock).cloned().collect()
+    };
     peer.credentials.iter().filter(|it| it.tenant().is_some()).map(for_locks).collect()
+}
+
+fn account_tally(index: usize, account: &Account, debt: Duration) -> AccountTally {
+    AccountTally {
+        account: index as u32,
+        debt_us: debt.as_micros() as u64,
+        claims: account.claims as u64,
+        limit: account.quota.locks as u64,
+        rate: account.quota.rate.map_or(0, u32::from),
+    }
 }
 
 impl Service {
@@ -54,11 +75,11 @@ impl Service {
             return;
         };
         let theirs = permits(peer);
-        let class = match lender.classes.iter().position(|it| permits(it) == theirs) {
+        let class = match lender.classes.iter().position(|it| it.permits == theirs) {
             Some(class) => class,
             None if lender.classes.len() == CLASSES => return,
             None => {
-                lender.classes.push(peer.clone());
+                lender.classes.push(Class { permits: theirs, peer: peer.clone() });
                 lender.classes.len() - 1
             }
         };
@@ -67,10 +88,10 @@ impl Service {
         (session.seat.told, session.seat.was_taken) = (Some(tally), true);
         let enrolment = Enrolment { session: session.key, secret, class, account, tally };
         self.notes.push(ToSwitch::Enrol(enrolment));
-        // The switch refuses a tenant whose limit it has not been told.
-        let accounts = self.account_tallies(Some(account as usize), None);
-        if !accounts.is_empty() {
-            self.notes.push(ToSwitch::Accounts { accounts });
+        if class != 0 {
+            let tally =
+                account_tally(account as usize, &self.accounts[account as usize], Duration::ZERO);
+            self.notes.push(ToSwitch::Accounts { accounts: vec![tally] });
         }
     }
 
@@ -89,6 +110,7 @@ impl Service {
         let SwitchTally { sequence, released, claims, .. } = seat.heard;
         seat.heard = SwitchTally { sequence, released, ..SwitchTally::default() };
         owner.iter().for_each(|it| self.accounts[it.1].claims_in_switch -= claims as usize);
+        seat.put_off = None;
         seat.told.take().is_some()
     }
 
@@ -101,22 +123,26 @@ impl Service {
         self.sessions.iter_mut().filter_map(changed).collect()
     }
 
-    /// Those of one tenant or of all, after a reckoning if there is a time.
-    pub(super) fn account_tallies(
-        &mut self,
-        only: Option<usize>,
-        now: Option<Instant>,
-    ) -> Vec<AccountTally> {
-        let wanted =
-            self.accounts.tenants().filter(|(index, _)| only.is_none_or(|it| it == *index));
-        let tallies = wanted.map(|(index, account)| AccountTally {
-            account: index as u32,
-            debt_us: now.map_or(0, |now| account.reckon(now).as_micros() as u64),
-            claims: account.claims as u64,
-            limit: account.quota.locks as u64,
-            rate: account.quota.rate.map_or(0, u32::from),
-        });
-        tallies.collect()
+    pub(super) fn reckon_accounts(&mut self, now: Instant) {
+        let tally = |(index, account): (_, &mut Account)| {
+            let debt = account.reckon(now);
+            account_tally(index, account, debt)
+        };
+        let accounts: Vec<_> = self.accounts.tenants().map(tally).collect();
+        self.notes.extend((!accounts.is_empty()).then_some(ToSwitch::Accounts { accounts }));
+    }
+
+    /// For a request that is over a limit only by what the switch last said, which may have been
+    /// released since. True once the switch has said so again.
+    pub(super) fn is_recounted(&mut self, id: u32, transaction: u64) -> bool {
+        let surveys = self.lender.as_ref().map_or(0, |lender| lender.surveys);
+        let put_off = &mut self.sessions[id as usize].seat.put_off;
+        // The next survey may have been made before the request.
+        let (last, fresh_at) = *put_off.get_or_insert((transaction, surveys + 2));
+        if transaction > last {
+            *put_off = Some((transaction, surveys + 2));
+        }
+        transaction <= last && surveys >= fresh_at
     }
 
     pub(super) fn take_tallies(&mut self, tallies: Vec<SwitchTally>) {

@@ -76,6 +76,10 @@ impl Path for Switch<'_> {
             2..4 => self.is_servers = false,
             4..6 => self.restart(),
             6 => self.rig.wipe(),
+            7..12 if self.has_server => {
+                self.to_server.extend(self.rig.leave());
+                self.restart();
+            }
             _ => {}
         }
     }
@@ -117,6 +121,7 @@ impl Path for Switch<'_> {
             if let ToServer::Return { loans, .. } = &note {
                 self.counts[1] += loans.iter().filter(|(loan, _)| loan.claims.len() > 1).count();
             }
+            service.wait_for_switch(now);
             service.hear_switch(note, now);
         }
         was_servers && !self.is_servers

@@ -2,16 +2,19 @@
 //!
 //! An error means that its memory cannot be trusted. It must then hang up on every server.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::sync::atomic::Ordering::SeqCst;
 
-use super::layout::{Lock, Seat, word};
+use super::layout::{Lock, Seat, Slot, word};
 use super::placement::plan;
 use super::plane::Plane;
 use super::residents::Residents;
 use super::roster::Roster;
 use crate::wire::note::{DECAY, Heat, Loan, Offer, ToServer, ToSwitch};
 use crate::{Name, Result, SwitchSummary};
+
+/// The locks that go home at a time when a switch leaves, so that its server keeps hearing from it.
+const PARCEL: usize = 4096;
 
 pub struct Controller {
     pub plane: Plane,
@@ -21,6 +24,9 @@ pub struct Controller {
     interface: String,
     bar: f32,
     spare: u32,
+    /// The locks and the seats that leave at the next [`settle`](Self::settle).
+    recalled: BTreeSet<u32>,
+    dismissed: BTreeSet<u32>,
 }
 
 /// What is kept for one server.
@@ -29,8 +35,9 @@ pub struct Party {
     /// For the caller to send.
     pub notes: Vec<ToServer>,
     is_surveyed: bool,
-    /// The locks that it has been asked for.
-    wanted: HashMap<Name, Heat>,
+    /// What it has offered since the last placement, and the locks of each want that it has yet to answer.
+    offers: Option<Vec<Offer>>,
+    wanted: VecDeque<HashMap<Name, Heat>>,
     /// The operations that were answered and passed on, of clients that have gone.
     counts: [u64; 2],
 }
@@ -45,32 +52,45 @@ impl Party {
 impl Controller {
     pub fn new(plane: Plane, slots: u32, servers: usize, interface: String) -> Self {
         let servers = (0..servers).map(|_| Party::default()).collect();
+        let (recalled, dismissed) = Default::default();
         let (roster, residents) = (Roster::default(), Residents::new(slots));
-        Self { plane, roster, residents, servers, interface, bar: 0.0, spare: 0 }
+        Self {
+            plane,
+            roster,
+            residents,
+            servers,
+            interface,
+            bar: 0.0,
+            spare: 0,
+            recalled,
+            dismissed,
+        }
     }
 
+    /// A batch of these is followed by [`settle`](Self::settle).
     pub fn hear(&mut self, server: u32, note: ToSwitch) -> Result<()> {
         match note {
             ToSwitch::Enrol(enrolment) => self.roster.enrol(&mut self.plane, server, enrolment)?,
-            ToSwitch::Dismiss { number } => self
-                .roster
-                .with_number(server, number)
-                .map_or(Ok(()), |seat| self.dismiss(server, seat))?,
+            ToSwitch::Dismiss { number } => {
+                self.dismissed.extend(self.roster.with_number(server, number))
+            }
             ToSwitch::Accounts { accounts } => {
                 self.roster.take_accounts(&self.plane, server, &accounts)
             }
             ToSwitch::Offers { tallies, offers } => {
                 self.roster.take_tallies(&self.plane, server, &tallies);
-                self.servers[server as usize].is_surveyed = false;
-                self.place(server, offers)?;
+                let party = &mut self.servers[server as usize];
+                (party.is_surveyed, party.offers) = (false, Some(offers));
+                if !self.servers.iter().any(|it| it.is_surveyed) {
+                    self.place()?;
+                }
             }
             ToSwitch::Lend { tallies, loans } => {
+                self.settle()?;
                 self.roster.take_tallies(&self.plane, server, &tallies);
                 self.borrow(server, loans)?;
             }
-            ToSwitch::Recall { lock } => {
-                self.send_home(Vec::from_iter(self.residents.find(server, &lock)))?
-            }
+            ToSwitch::Recall { lock } => self.recalled.extend(self.residents.find(server, &lock)),
             ToSwitch::Show => {
                 let read = |index| self.residents.read(&self.plane, &self.roster, index, false);
                 let loans = self.occupied(server).map(read).collect::<Result<_>>()?;
@@ -85,13 +105,15 @@ impl Controller {
     /// Measures the locks, and asks each of these servers for better ones.
     pub fn tick(&mut self, servers: impl IntoIterator<Item = u32>) -> Result<()> {
         self.roster.check(&self.plane)?;
-        let mut overflowed = Vec::new();
+        if self.servers.iter().any(|it| it.offers.is_some()) {
+            self.place()?;
+        }
         for (index, resident) in &mut self.residents.all {
             resident.heat.cool();
-            overflowed
+            self.recalled
                 .extend((!resident.measure(&self.plane, index as u32)).then_some(index as u32));
         }
-        self.send_home(overflowed)?;
+        self.settle()?;
         self.bar *= DECAY;
         for server in servers {
             let party = &mut self.servers[server as usize];
@@ -105,9 +127,16 @@ impl Controller {
 
     /// Closes all that is a server's. Its notes then have its locks, if it is still there to take them.
     pub fn part_with(&mut self, server: u32) -> Result<()> {
-        self.send_home(self.residents.of(server).collect())?;
-        let seats: Vec<_> = self.roster.of(server).collect();
-        seats.into_iter().try_for_each(|seat| self.dismiss(server, seat))
+        self.recalled.extend(self.residents.of(server));
+        self.dismissed.extend(self.roster.of(server));
+        self.settle()
+    }
+
+    /// Likewise, but in parcels. It is called until the server's party [is quiet](Party::is_quiet).
+    pub fn take_leave_of(&mut self, server: u32) -> Result<()> {
+        self.servers[server as usize].offers = None;
+        self.recalled.extend(self.residents.of(server).take(PARCEL));
+        if self.recalled.is_empty() { self.part_with(server) } else { self.settle() }
     }
 
     pub fn summary(&self, server: u32) -> SwitchSummary {
@@ -128,45 +157,75 @@ impl Controller {
         self.residents.of(server).filter(|&index| self.claims_on(index) > 0)
     }
 
-    fn dismiss(&mut self, server: u32, seat: u32) -> Result<()> {
-        let Seat { claims, answered, passed, .. } = self.plane.close_seat(seat)?;
-        let mut theirs = Vec::new();
-        for index in self.occupied(server).take_while(|_| claims.here > 0) {
-            let has_claim = self
-                .plane
-                .with_lock(index, |_, queue| queue.iter().any(|it| u32::from(it.seat) == seat))?;
-            theirs.extend(has_claim.then_some(index));
+    /// Sends home the locks that were recalled, and those on which a dismissed client has a claim.
+    pub fn settle(&mut self) -> Result<()> {
+        let (seats, mut has_claims) = (std::mem::take(&mut self.dismissed), false);
+        for &seat in &seats {
+            let Seat { claims, answered, passed, .. } = self.plane.close_seat(seat)?;
+            let counts =
+                &mut self.servers[self.roster.members[seat as usize].server as usize].counts;
+            *counts = [counts[0] + answered, counts[1] + passed];
+            has_claims |= claims.here > 0;
         }
-        self.send_home(theirs)?;
-        self.roster.remove(&mut self.plane, seat);
-        let counts = &mut self.servers[server as usize].counts;
-        *counts = [counts[0] + answered, counts[1] + passed];
+        let mut locks = std::mem::take(&mut self.recalled);
+        if has_claims {
+            let is_theirs = |slot: &Slot| seats.contains(&slot.seat.into());
+            for index in self.residents.all.iter().map(|(index, _)| index as u32) {
+                if self.claims_on(index) > 0
+                    && self.plane.with_lock(index, |_, queue| queue.iter().any(is_theirs))?
+                {
+                    locks.insert(index);
+                }
+            }
+        }
+        self.send_home(locks.into_iter().collect())?;
+        seats.into_iter().for_each(|seat| self.roster.remove(&mut self.plane, seat));
         Ok(())
     }
 
-    fn place(&mut self, server: u32, mut offers: Vec<Offer>) -> Result<()> {
-        offers.retain(|offer| self.residents.find(server, &offer.lock).is_none());
-        let promised: u32 =
-            self.servers.iter().flat_map(|it| it.wanted.values()).map(Heat::slots).sum();
+    /// Weighs every server's offers together.
+    fn place(&mut self) -> Result<()> {
+        self.settle()?;
+        let mut offers = Vec::new();
+        for (server, party) in (0..).zip(&mut self.servers) {
+            let is_new = |offer: &Offer| self.residents.find(server, &offer.lock).is_none();
+            offers.extend(
+                party
+                    .offers
+                    .take()
+                    .into_iter()
+                    .flatten()
+                    .filter(is_new)
+                    .map(|it| (server as usize, it)),
+            );
+        }
+        let wanted = self.servers.iter().flat_map(|it| &it.wanted).flat_map(HashMap::values);
+        let free = wanted.map(Heat::slots).fold(self.residents.space.slots, u32::saturating_sub);
         let residents: Vec<_> =
             self.residents.all.iter().map(|(index, it)| (index, it.heat)).collect();
-        let heats: Vec<_> = offers.iter().map(|offer| offer.heat).collect();
-        let plan = plan(&residents, &heats, self.residents.space.slots.saturating_sub(promised));
+        let heats: Vec<_> = offers.iter().map(|(_, offer)| offer.heat).collect();
+        let plan = plan(&residents, &heats, free);
         (self.bar, self.spare) = (plan.bar, plan.spare);
         self.send_home(plan.evicted.into_iter().map(|index| index as u32).collect())?;
         self.residents.resize(&self.plane, self.spare)?;
 
-        let party = &mut self.servers[server as usize];
-        let wanted = plan.wanted.into_iter().map(|index| &offers[index]);
-        party.wanted.extend(wanted.clone().map(|offer| (offer.lock.clone(), offer.heat)));
-        let locks: Vec<_> = wanted.map(|offer| offer.lock.clone()).collect();
-        party.notes.extend((!locks.is_empty()).then_some(ToServer::Want { locks }));
+        let mut wanted = vec![Vec::new(); self.servers.len()];
+        for (server, offer) in plan.wanted.into_iter().map(|index| &offers[index]) {
+            wanted[*server].push((offer.lock.clone(), offer.heat));
+        }
+        for (party, wanted) in self.servers.iter_mut().zip(wanted).filter(|(_, it)| !it.is_empty())
+        {
+            party
+                .notes
+                .push(ToServer::Want { locks: wanted.iter().map(|it| it.0.clone()).collect() });
+            party.wanted.push_back(wanted.into_iter().collect());
+        }
         Ok(())
     }
 
     fn borrow(&mut self, server: u32, loans: Vec<Loan>) -> Result<()> {
         let (wanted, mut refused) =
-            (std::mem::take(&mut self.servers[server as usize].wanted), Vec::new());
+            (self.servers[server as usize].wanted.pop_front().unwrap_or_default(), Vec::new());
         for loan in loans {
             let heat = wanted.get(&loan.lock).copied().unwrap_or_default();
             if !self.residents.install(

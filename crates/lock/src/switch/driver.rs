@@ -7,8 +7,8 @@ use farlane_fabric::{self as fabric, Address, ConnectionId, Domain, Event, Event
 
 use super::controller::{Controller, Party};
 use super::program::Attachment;
+use super::residents::Resident;
 use super::{HotLock, SwitchStatus};
-use crate::limits::SWITCH_SILENCE;
 use crate::pipe::Pipe;
 use crate::wire::control::{self, Answer, Wish};
 use crate::wire::note::DECAY;
@@ -19,6 +19,9 @@ const TICK: Duration = Duration::from_millis(100);
 
 /// The pause before a server is dialled again.
 const RETRY: Duration = Duration::from_millis(250);
+
+/// How long a switch that stops goes on giving its locks back.
+const LEAVING: Duration = Duration::from_secs(5);
 
 /// How many locks a status names.
 const HOTTEST: usize = 10;
@@ -118,7 +121,8 @@ impl Driver {
             }
         }
         self.poller.poll(events, Some(until.saturating_duration_since(Instant::now())))?;
-        events.try_for_each(|event| self.on_event(event))
+        events.try_for_each(|event| self.on_event(event))?;
+        self.controller.settle()
     }
 
     fn tick(&mut self) -> Result<()> {
@@ -186,20 +190,19 @@ impl Driver {
 
     /// Returns every lock, so that no server has to recover any.
     fn leave(&mut self, events: &mut Events) -> Result<()> {
-        let end = Instant::now() + SWITCH_SILENCE;
+        let end = Instant::now() + LEAVING;
         while Instant::now() < end
             && self.servers.iter().any(|it| matches!(it.line, Line::Up(_) | Line::Leaving(_)))
         {
-            for index in 0..self.servers.len() {
-                self.controller.part_with(index as u32)?;
-                let (line, party) =
-                    (&mut self.servers[index].line, &mut self.controller.servers[index]);
+            for (index, Server { line, .. }) in self.servers.iter_mut().enumerate() {
                 if let Line::Up(pipe) = line
                     && pipe.is_flushed()
-                    && party.is_quiet()
                 {
-                    self.poller.close(pipe.connection);
-                    *line = Line::Leaving(pipe.connection);
+                    self.controller.take_leave_of(index as u32)?;
+                    if self.controller.servers[index].is_quiet() {
+                        self.poller.close(pipe.connection);
+                        *line = Line::Leaving(pipe.connection);
+                    }
                 }
             }
             self.turn(events, end.min(Instant::now() + TICK / 20))?;
@@ -217,8 +220,14 @@ impl Driver {
         }
         (status.locks, status.used_slots) = (residents.all.len(), residents.space.used);
         let mut all: Vec<_> = residents.all.iter().collect();
-        all.sort_unstable_by(|a, b| b.1.heat.score.total_cmp(&a.1.heat.score));
-        status.hottest.extend(all.into_iter().take(HOTTEST).map(|(index, resident)| HotLock {
+        let by_heat =
+            |a: &(_, &Resident), b: &(_, &Resident)| b.1.heat.score.total_cmp(&a.1.heat.score);
+        if all.len() > HOTTEST {
+            all.select_nth_unstable_by(HOTTEST, by_heat);
+            all.truncate(HOTTEST);
+        }
+        all.sort_unstable_by(by_heat);
+        status.hottest.extend(all.into_iter().map(|(index, resident)| HotLock {
             lock: resident.name.to_string(),
             server: self.servers[resident.server as usize].name.clone(),
             rate: (resident.heat.score * (1.0 - DECAY) / TICK.as_secs_f32()) as u64,

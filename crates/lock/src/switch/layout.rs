@@ -89,8 +89,10 @@ pub struct Seat {
     pub spent: u64,
     pub answered: u64,
     pub passed: u64,
+    pub halved: u64,
+    pub finished: u64,
     pub route: [u64; 7],
-    pub unused: [u64; 3],
+    pub unused: u64,
 }
 
 #[derive(FromBytes, IntoBytes, Immutable)]

@@ -4,7 +4,9 @@ use std::fs;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
 
-use aya::programs::{SchedClassifier, TcAttachType, Xdp, tc};
+use aya::programs::tc::{self, TcAttachOptions};
+use aya::programs::{LinkOrder, SchedClassifier, TcAttachType, Xdp};
+use aya::util::KernelVersion;
 use aya::{Ebpf, EbpfLoader};
 use farlane_fabric::parts::random;
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType, netdevice};
@@ -115,6 +117,11 @@ pub fn attach(interface: &str, mode: XdpMode, slots: u32) -> Result<(Attachment,
         let (mut object, plane) = load(slots, mode == XdpMode::Generic)?;
         match link(program(&mut object, SWITCH), index, mode) {
             Ok(link) => {
+                if let Some(error) = refusal {
+                    tracing::warn!(
+                        "the driver of {interface} refuses the switch ({error}), so it runs in generic mode, which turns GRO off"
+                    );
+                }
                 attach_notify(program(&mut object, NOTIFY), interface)?;
                 return Ok((Attachment { mode, link, _object: object }, plane));
             }
@@ -173,13 +180,14 @@ fn link(program: &Xdp, index: u32, mode: XdpMode) -> io::Result<OwnedFd> {
 /// Before Linux 6.6 this is a filter, which a killed process leaves behind. It does nothing without its
 /// XDP program, and the next switch removes it.
 fn attach_notify(program: &mut SchedClassifier, interface: &str) -> Result<()> {
-    if aya::util::KernelVersion::current()
-        .is_ok_and(|it| it < aya::util::KernelVersion::new(6, 6, 0))
-    {
+    // It goes first, since another program may not pass a packet on.
+    let mut options = TcAttachOptions::TcxOrder(LinkOrder::first());
+    if KernelVersion::current().is_ok_and(|it| it < KernelVersion::new(6, 6, 0)) {
+        options = TcAttachOptions::Netlink(Default::default());
         let _ = tc::qdisc_add_clsact(interface);
         let _ = tc::qdisc_detach_program(interface, TcAttachType::Ingress, NOTIFY);
     }
-    let attached = program.attach(interface, TcAttachType::Ingress);
+    let attached = program.attach_with_options(interface, TcAttachType::Ingress, options);
     attached.map(drop).map_err(|error| failure("attach the switch's tc program", &error))
 }
 

@@ -120,7 +120,7 @@ impl Rig {
 
     /// As when its connection to the server has ended.
     pub fn hang_up(&mut self) {
-        self.controller().part_with(0).unwrap();
+        self.leave();
         self.controller().servers[0] = Party::default();
     }
 
@@ -133,7 +133,14 @@ impl Rig {
         self.controller().hear(0, note).unwrap();
     }
 
+    /// As when it is stopped. Gives its last notes.
+    pub fn leave(&mut self) -> Vec<ToServer> {
+        self.controller().part_with(0).unwrap();
+        self.notes()
+    }
+
     pub fn notes(&mut self) -> Vec<ToServer> {
+        self.controller().settle().unwrap();
         std::mem::take(&mut self.controller().servers[0].notes)
     }
 

@@ -9,8 +9,11 @@ use zerocopy::FromZeros;
 
 use super::layout::{Account, IDLE, Seat, word};
 use super::plane::{ACCOUNTS, Plane, SEATS, wiped};
-use crate::Result;
 use crate::wire::note::{AccountTally, Enrolment, ServerTally, SwitchTally};
+use crate::{Error, Result};
+
+/// In how many ticks a client's datagrams may be left half served, with none of them finished.
+const UNFINISHED: u8 = 4;
 
 /// Its slabs' keys are indices of the data plane's arrays.
 #[derive(Default)]
@@ -32,6 +35,14 @@ pub struct Member {
     /// Its index, and what the server calls it.
     account: Option<(u32, u32)>,
     told: Option<SwitchTally>,
+    unfinished: Unfinished,
+}
+
+#[derive(Default)]
+struct Unfinished {
+    halved: u64,
+    finished: u64,
+    ticks: u8,
 }
 
 impl Member {
@@ -63,8 +74,14 @@ impl Roster {
         account.iter().for_each(|&(index, _)| self.accounts[index as usize] += 1);
 
         let number = tally.number;
-        let index =
-            self.members.insert(Member { server, session, number, account, told: None }) as u32;
+        let index = self.members.insert(Member {
+            server,
+            session,
+            number,
+            account,
+            told: None,
+            unfinished: Unfinished::default(),
+        }) as u32;
         self.by_number.insert(number, index);
         self.by_session.insert((server, session), index);
         let (account, class) = (account.map_or(0, |(index, _)| index), class.into());
@@ -82,10 +99,27 @@ impl Roster {
         plane.seat_index.insert(number, index, 0).or(Err(wiped()))
     }
 
-    /// Looks for one member in the programs' index, without which they would answer for nobody.
-    pub fn check(&self, plane: &Plane) -> Result<()> {
+    /// Fails if the programs' index has lost its first member, or the tc program does not run.
+    pub fn check(&mut self, plane: &Plane) -> Result<()> {
         let is_missing = |number| plane.seat_index.get(number, 0).is_err();
-        if self.by_number.keys().next().is_some_and(is_missing) { Err(wiped()) } else { Ok(()) }
+        if self.by_number.keys().next().is_some_and(is_missing) {
+            return Err(wiped());
+        }
+        for (index, Member { unfinished, .. }) in &mut self.members {
+            let halved = word!(plane.seats[index as u32], Seat.halved).load(SeqCst);
+            let finished = word!(plane.seats[index as u32], Seat.finished).load(SeqCst);
+            let ticks = if finished == unfinished.finished { unfinished.ticks } else { 0 };
+            *unfinished = Unfinished {
+                halved,
+                finished,
+                ticks: ticks + u8::from(halved != unfinished.halved),
+            };
+            if unfinished.ticks > UNFINISHED {
+                let text = "the switch's tc program has been detached, or gets no packets; see `bpftool net`, and start it again";
+                return Err(Error::System(text.into()));
+            }
+        }
+        Ok(())
     }
 
     pub fn with_number(&self, server: u32, number: u32) -> Option<u32> {
@@ -111,7 +145,10 @@ impl Roster {
         let Member { server, session, number, account, .. } = self.members.remove(index as usize);
         let _ = plane.seat_index.remove(&number);
         self.by_number.remove(&number);
-        self.by_session.remove(&(server, session));
+        // The session's next connection may have been enrolled already.
+        if self.with_session(server, session) == Some(index) {
+            self.by_session.remove(&(server, session));
+        }
         if let Some((index, name)) = account {
             self.accounts[index as usize] -= 1;
             if self.accounts[index as usize] == 0 {

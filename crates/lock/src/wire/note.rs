@@ -46,7 +46,7 @@ pub(crate) enum ToSwitch {
 #[derive(Serialize, Deserialize)]
 #[serde(tag = "note", rename_all = "snake_case")]
 pub(crate) enum ToServer {
-    /// It asks for the locks whose gain is above `bar`, and says that the switch lives.
+    /// It asks for the locks whose gain is above `bar`.
     Survey {
         tallies: Vec<SwitchTally>,
         bar: f32,

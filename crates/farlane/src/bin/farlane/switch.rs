@@ -127,14 +127,14 @@ mod present {
 
 #[cfg(not(feature = "switch"))]
 mod absent {
-    use std::convert::Infallible;
-
     use anyhow::{Result, bail};
 
     const REMEDY: &str = "this farlane was built without the switch; install clang, and build it with \
                           `cargo build --release --features switch`";
 
-    pub fn beside(_: &farlane::lock::Server, _: &str, _: u32) -> Result<Infallible> {
+    pub enum Switch {}
+
+    pub fn beside(_: &farlane::lock::Server, _: &str, _: u32) -> Result<Switch> {
         bail!(REMEDY)
     }
 

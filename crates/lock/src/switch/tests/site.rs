@@ -75,6 +75,16 @@ impl<'a> Site<'a> {
         assert!(self.settle().is_empty(), "a move is nobody's business");
     }
 
+    /// Stops the switch in good order, and starts another.
+    pub fn replace_switch(&mut self, slots: u32) {
+        let rig = self.rig.as_mut().unwrap();
+        rig.leave().into_iter().for_each(|note| self.service.hear_switch(note, self.now));
+        rig.restart(slots);
+        self.service.lose_switch(self.now);
+        self.service.admit_switch(self.now);
+        self.settle();
+    }
+
     fn settle(&mut self) -> Vec<(u32, Op)> {
         while let Some(rig) = &mut self.rig {
             self.service.notes.drain(..).for_each(|note| rig.hear(note));
