@@ -350,6 +350,8 @@ impl Session {
                 }
             }
             (op::REFUSED, State::Asking | State::Waiting) => {
+                // The network may have repeated it, and one copy have gone round a switch.
+                claim.sends = claim.sends.max(1 + u8::from(link.is_lossy));
                 claim.state = State::Refused(op.reason())
             }
             // A hold that the server will not take back is guarded only until the lease ends.
@@ -452,5 +454,31 @@ fn explain(reason: Refusal, limit: u64, request: &Request) -> Error {
         Refusal::Malformed => {
             Error::Refused("the server did not understand the request; upgrade it".into())
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_refused_datagram_is_released_though_it_was_sent_once() {
+        let (mut session, secret, now) =
+            (Session::new(*LEASES.end()), Secret([0; 16]), Duration::ZERO);
+        session.attach(&Welcome {
+            session: 0,
+            ticket: secret,
+            secret: Some(secret),
+            declare: false,
+        });
+        let mut ops = Vec::new();
+        session.speak(now, 8, &mut ops);
+        session.hear(&[Op::new(op::RENEWED, 0, 0)], || now);
+        let transaction = session.acquire(Request::exclusive(1).timeout(Duration::ZERO)).unwrap();
+        session.speak(now, 8, &mut ops);
+        session.hear(&[Op::refusal(transaction, Refusal::Busy, 0)], || now);
+        session.release(transaction);
+        session.speak(now, 8, &mut ops);
+        assert!(ops.iter().map(|op| op.action).eq([op::RENEW, op::TRY, op::RELEASE]));
     }
 }
