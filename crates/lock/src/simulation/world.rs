@@ -183,6 +183,8 @@ impl<P: Path> World<P> {
                 }
                 self.send(Packet::Datagram(Leg::Back, process, bytes));
             }
+            // A grant is sent before the answer that had queued it.
+            all.sort_by_key(|(.., op)| op.action != op::QUEUED);
             self.judge.answered(&all, false)?;
         }
         Ok(())
