@@ -64,8 +64,9 @@ impl Receiving {
     #[inline(always)]
     pub fn widen(&mut self, waiting: usize) -> bool {
         let widens = waiting as u64 >= self.window && self.grows && self.window < MAX_WINDOW;
+        // What a peer queued before it connected comes with no credit, and may be many windows.
         if widens {
-            self.window = (self.window * 2).min(MAX_WINDOW);
+            self.window = (waiting as u64 * 2).min(MAX_WINDOW);
         }
         widens
     }
@@ -98,6 +99,15 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+
+    #[test]
+    fn a_widened_window_gives_credit_however_far_it_was_overrun() {
+        for waiting in [MARK, 2 * MARK, 9 * MARK] {
+            let mut receiver = Receiving::new(MARK, true, 0);
+            assert!(receiver.widen(waiting));
+            assert!(receiver.grant(waiting as u64, waiting) > waiting as u64);
+        }
+    }
 
     proptest! {
         #![proptest_config(crate::seeded())]
