@@ -19,15 +19,17 @@
 //! ```
 //!
 //! This crate re-exports [`farlane_fabric`], whose documentation is the place to start. The
-//! feature `tokio` adds async calls, and the features `mq`, `store` and `lock` add ZeroMQ's sockets,
-//! volumes and locks, as modules of those names; `switch` adds the XDP switch of locks, and takes
-//! clang. The default feature `command` builds the `farlane`
-//! command; a library user turns it off with `default-features = false`.
+//! feature `tokio` adds async calls, and the features `mq`, `store`, `lock` and `pool` add ZeroMQ's
+//! sockets, volumes, locks and heaps in files, as modules of those names; `switch` adds the XDP
+//! switch of locks, and takes clang. The default feature `command` builds the `farlane` command; a
+//! library user turns it off with `default-features = false`.
 
 pub use farlane_fabric::*;
 #[cfg(feature = "lock")]
 pub use farlane_lock as lock;
 #[cfg(feature = "mq")]
 pub use farlane_mq as mq;
+#[cfg(feature = "pool")]
+pub use farlane_pool as pool;
 #[cfg(feature = "store")]
 pub use farlane_store as store;

@@ -2,15 +2,18 @@
 
 mod auth;
 mod bench;
+mod cc;
 mod child;
 mod cp;
 mod demo;
 mod doctor;
 mod flags;
 mod guest;
+mod installed;
 mod lock;
 mod mq;
 mod output;
+mod pool;
 mod run;
 mod serve;
 mod share;
@@ -74,6 +77,14 @@ enum Command {
     Mq(mq::Pattern),
     /// Run an unmodified ZeroMQ program, and its children, on farlane's sockets
     Run(run::Flags),
+    /// Describe, check, copy and share persistent pools
+    #[command(subcommand)]
+    Pool(pool::Action),
+    /// Compile C so that its pointers last in a pool; takes clang's arguments
+    Cc,
+    /// The same for C++
+    #[command(name = "c++")]
+    Cxx,
     /// Make, list and revoke the credentials that admit peers on a network
     #[command(subcommand)]
     Auth(auth::Action),
@@ -186,7 +197,9 @@ unsafe fn tune_libfabric() {
 fn main() -> ExitCode {
     // DOCA gives `--json` and `-v` other meanings, so these commands have a parser of their own.
     let is_store = std::env::args_os().nth(1).is_some_and(|word| word == "store");
-    let result = if std::env::args_os().any(auth::is_secret) {
+    let result = if let Some(call) = cc::Call::of(std::env::args_os()) {
+        call.run()
+    } else if std::env::args_os().any(auth::is_secret) {
         let text = "an argument holds a credential, where process listings show it; name its file \
                     with --auth, or put its text in FARLANE_AUTH";
         Err(Misuse(text.into()).into())
@@ -230,10 +243,13 @@ fn run(Flags { command, json, auth, verbose }: Flags) -> anyhow::Result<()> {
         Command::Cp(flags) => cp::run(flags, output),
         Command::Mq(pattern) => mq::run(pattern, output),
         Command::Run(flags) => run::run(flags, verbose),
+        Command::Pool(action) => pool::run(action, output),
         Command::Auth(action) => auth::run(action, output),
         Command::Bench(suite) => bench::run(suite, output),
         Command::Doctor(flags) => doctor::run(*flags, output),
         Command::Stat(flags) => stat::run(flags, output),
-        Command::Store => Err(Misuse("put store before every flag".into()).into()),
+        Command::Store | Command::Cc | Command::Cxx => {
+            Err(Misuse("put this command before every flag".into()).into())
+        }
     }
 }

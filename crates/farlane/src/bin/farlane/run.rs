@@ -5,10 +5,10 @@ use std::ffi::{OsStr, OsString};
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use farlane::Lane;
 
-use crate::{Misuse, guest};
+use crate::{Misuse, guest, installed};
 
 const LIBRARY: &str = "libzmq.so";
 
@@ -24,7 +24,7 @@ pub struct Flags {
 
 /// It returns only if the command could not be started.
 pub fn run(Flags { library_dir, command }: Flags, verbose: bool) -> Result<()> {
-    let (library, lane) = (find(library_dir)?, asked_lane()?);
+    let (library, lane) = (installed::library(LIBRARY, library_dir)?, asked_lane()?);
     let directory = library.parent().expect("it is a file").as_os_str();
     let has = |characters: &[char]| directory.to_string_lossy().contains(characters);
     ensure!(
@@ -51,26 +51,6 @@ fn asked_lane() -> Result<Option<Lane>> {
     let asked = env::var_os("FARLANE_LANE").filter(|lane| !lane.is_empty());
     let lane = asked.map(|lane| lane.to_string_lossy().parse::<Lane>()).transpose();
     Ok(lane.map_err(|error| Misuse(format!("FARLANE_LANE: {error}")))?)
-}
-
-fn find(given: Option<PathBuf>) -> Result<PathBuf> {
-    let program = env::current_exe().context("cannot find this program")?;
-    let beside = program.parent().expect("it is a file");
-    let places =
-        given.map_or_else(|| vec![beside.into(), beside.join("../lib/farlane")], |it| vec![it]);
-    let found = places
-        .iter()
-        .filter(|place| place.join(LIBRARY).is_file())
-        .find_map(|it| it.canonicalize().ok());
-    found.map(|directory| directory.join(LIBRARY)).with_context(|| {
-        let places: Vec<_> = places.iter().map(|place| place.display().to_string()).collect();
-        format!(
-            "farlane's {LIBRARY} is not in {}. `cargo install` installs no libraries, so in farlane's \
-             source run `scripts/install ~/.cargo`; or run `cargo build \
-             --release`, and set FARLANE_LIBRARY_DIR to its target/release",
-            places.join(" nor ")
-        )
-    })
 }
 
 fn prepended(name: &'static str, first: &OsStr) -> (&'static str, OsString) {

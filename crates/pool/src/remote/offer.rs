@@ -1,0 +1,84 @@
+//! The owner's side of remote lookups.
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use farlane_fabric::{Address, Domain, Publication, Region, Rights};
+use zerocopy::{FromZeros, IntoBytes};
+
+use crate::error::During;
+use crate::format::{STAMP, Stamp};
+use crate::image::Image;
+use crate::{Error, Options, Result};
+
+/// How often it looks whether the pool has outgrown its region.
+const LOOK: Duration = Duration::from_millis(100);
+
+/// Offers a pool of any kind to [`RemotePool`](crate::RemotePool)s, until it is dropped.
+///
+/// Its writer may be this process, another or none, and peers see each commit. They can read the
+/// whole file, and so also what was freed.
+#[derive(Debug)]
+pub struct Offer {
+    address: Address,
+    thread: Option<(mpsc::Sender<()>, JoinHandle<()>)>,
+}
+
+impl Offer {
+    /// Publishes the pool's file at `address`.
+    pub fn new(domain: &Domain, path: impl AsRef<Path>, address: &str) -> Result<Self> {
+        let (path, domain) = (path.as_ref(), domain.clone());
+        // After a crash the image may lack pages of the log, until a writer has been.
+        if !crate::info(path)?.clean {
+            match Image::open(path, None, &Options::new()) {
+                Ok(_) | Err(Error::Busy) => {}
+                Err(error) => return Err(error),
+            }
+        }
+        let file = File::open(path).during("open the pool")?;
+        let mut current = Some(publish(&domain, &file, address)?);
+        let address = current.as_ref().map(|it| it.0.address().clone()).expect("it is there");
+        let ((stop, stopped), again) = (mpsc::channel(), address.to_string());
+        let follow = move || {
+            while stopped.recv_timeout(LOOK) == Err(RecvTimeoutError::Timeout) {
+                current.take_if(|(_, region)| size(&file) > region.len() as u64);
+                current = current.take().or_else(|| publish(&domain, &file, &again).ok());
+                // Peers have nothing to say, and what they do must not pile up.
+                current
+                    .iter_mut()
+                    .for_each(|it| while it.0.wait_timeout(Duration::ZERO).is_ok() {});
+            }
+        };
+        let thread = thread::Builder::new().name("farlane-offer".into()).spawn(follow);
+        Ok(Self { address, thread: Some((stop, thread.during("start a thread")?)) })
+    }
+
+    /// What peers should open.
+    pub fn address(&self) -> &Address {
+        &self.address
+    }
+}
+
+fn publish(domain: &Domain, file: &File, address: &str) -> Result<(Publication, Region)> {
+    let region = domain.map_file(file, Rights::REMOTE_READ)?;
+    Ok((domain.publish(address, &region)?, region))
+}
+
+fn size(file: &File) -> u64 {
+    let mut stamp = Stamp::new_zeroed();
+    let read = file.read_exact_at(stamp.as_mut_bytes(), STAMP).ok();
+    read.and_then(|()| stamp.open(0)).map_or(0, |commit| commit.size)
+}
+
+impl Drop for Offer {
+    fn drop(&mut self) {
+        if let Some((stop, thread)) = self.thread.take() {
+            drop(stop);
+            let _ = thread.join();
+        }
+    }
+}
