@@ -351,8 +351,8 @@ struct Part {
 
 void *abi::__dynamic_cast(const void *object, const Class *from, const Class *to, std::ptrdiff_t hint)
 {
-    // Only a pointer into a pool has a tag.
-    if (reinterpret_cast<std::intptr_t>(object) >= 0)
+    // Only a pointer into a pool has a tag. The optimiser would test the address in its place.
+    if (volatile auto word = reinterpret_cast<std::intptr_t>(object); word >= 0)
         return ORIGINAL(__dynamic_cast, "__dynamic_cast")(object, from, to, hint);
     Part source{from, static_cast<const char *>(object)};
     Part whole{reinterpret_cast<const Class *>(vtable_word(source.at, -8)), source.at + vtable_word(source.at, -16)};

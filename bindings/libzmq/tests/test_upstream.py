@@ -6,7 +6,7 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from conftest import BUILD, CACHE, LANES, check, excused, isolated
+from conftest import BUILD, CACHE, LANES, ROOT, check, excused, isolated
 
 # They test what is absent here, or the draft interface.
 ABSENT = [
@@ -32,20 +32,6 @@ ABSENT = [
 ]
 
 PLATFORM = ["LINUX", "IPC", "CURVE", "UIO", "SO_PEERCRED", "SO_BINDTODEVICE"]
-
-
-def fetch_source(place):
-    """Apt is given lists of its own, since a machine seldom has those of the sources."""
-    binaries = check("apt-get", "indextargets", "--format=$(REPO_URI) $(RELEASE)", "Origin: Debian")
-    sources = {f"deb-src {it} main\n" for it in binaries.splitlines() if "-" not in it.split()[1]}
-    (place / "lists/partial").mkdir(parents=True)
-    (place / "sources.list").write_text("".join(sources))
-    apt = ["apt-get", "-qq", "-o", f"Dir::Etc::SourceList={place}/sources.list"]
-    apt += ["-o", "Dir::Etc::SourceParts=/dev/null", "-o", f"Dir::State::Lists={place}/lists"]
-    apt += ["-o", f"Dir::Cache={place}"]
-    check(*apt, "update")
-    check(*apt, "source", "zeromq3", cwd=place)
-    return next(place.glob("zeromq3-*/"))
 
 
 def build(source, programs):
@@ -77,7 +63,8 @@ def programs():
     if not (place / "built").exists():
         shutil.rmtree(place, ignore_errors=True)
         (place / "programs").mkdir(parents=True)
-        build(fetch_source(place), place / "programs")
+        check(ROOT / "scripts/debian-source", "zeromq3", place)
+        build(next(place.glob("zeromq3-*/")), place / "programs")
         (place / "built").touch()
     return sorted((place / "programs").iterdir())
 

@@ -80,6 +80,10 @@ impl Image {
             if !image.journal.is_clean() {
                 image.apply(&[])?;
             }
+            // A program that never closes its pool would have a long log read at every start.
+            if image.journal.is_long() {
+                image.journal.tidy()?;
+            }
         }
         Ok(image)
     }

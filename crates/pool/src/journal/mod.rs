@@ -89,6 +89,11 @@ impl<D: Disk> Journal<D> {
         self.tail == self.state.log_at
     }
 
+    /// Whether it is longer than the least, and not empty.
+    pub fn is_long(&self) -> bool {
+        !self.is_clean() && self.state.log_len > LOG
+    }
+
     /// Which of these pages of `memory` have changed. They come in order.
     pub fn compare(&self, memory: &[u8], pages: impl Iterator<Item = u64>) -> Result<Changes> {
         let Commit { generation, size, mut digest } = self.latest;

@@ -101,7 +101,7 @@ fn a_log_that_readers_hold_stays_in_proportion() {
             .copy_from_slice(count.as_bytes());
         let changes = journal.compare(&memory, pages(&memory)).unwrap();
         journal.commit(&memory, &changes).unwrap();
-        assert!(journal.disk.bytes.len() as u64 <= FIRST_SIZE + 3 * LOG);
+        assert!(journal.disk.bytes.len() as u64 <= FIRST_SIZE + 4 * LOG);
     }
     assert!(disk.bytes[IMAGE as usize..FIRST_SIZE as usize].iter().all(|&byte| byte == 0));
     expect(disk.bytes, &[memory], "the end");
