@@ -230,6 +230,7 @@ fn the_demo_and_the_doctor_try_each_lane() {
         );
     }
     assert!(steps.iter().any(|step| step["service"] == "lock" && step["lane"] == "shm"));
+    assert!(steps.iter().any(|step| step["service"] == "pool" && step["bytes"] == LEN));
     assert_eq!(place.names("../run"), [""; 0]);
 }
 

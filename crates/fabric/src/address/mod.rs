@@ -74,6 +74,13 @@ impl Address {
         self.host.as_ref().map(|endpoint| (endpoint.host.as_str(), endpoint.port))
     }
 
+    /// The same, with this port where it has 0: for listening again where a listener was.
+    pub fn or_port(mut self, port: u16) -> Self {
+        let open = self.host.iter_mut().chain(&mut self.listen).filter(|it| it.port == 0);
+        open.for_each(|endpoint| endpoint.port = port);
+        self
+    }
+
     /// The local listener that it names with `via=`.
     pub fn via(&self) -> Option<&str> {
         self.via.as_deref()

@@ -41,8 +41,11 @@ impl Offer {
         }
         let file = File::open(path).during("open the pool")?;
         let mut current = Some(publish(&domain, &file, address)?);
-        let address = current.as_ref().map(|it| it.0.address().clone()).expect("it is there");
-        let ((stop, stopped), again) = (mpsc::channel(), address.to_string());
+        let public = current.as_ref().map(|it| it.0.address().clone()).expect("it is there");
+        // What peers open lacks the listener's own options, such as its credential.
+        let again = address.parse::<Address>()?.or_port(public.host().map_or(0, |it| it.1));
+        let again = again.with_name(public.name())?.to_string();
+        let (stop, stopped) = mpsc::channel();
         let follow = move || {
             while stopped.recv_timeout(LOOK) == Err(RecvTimeoutError::Timeout) {
                 current.take_if(|(_, region)| size(&file) > region.len() as u64);
@@ -54,7 +57,7 @@ impl Offer {
             }
         };
         let thread = thread::Builder::new().name("farlane-offer".into()).spawn(follow);
-        Ok(Self { address, thread: Some((stop, thread.during("start a thread")?)) })
+        Ok(Self { address: public, thread: Some((stop, thread.during("start a thread")?)) })
     }
 
     /// What peers should open.

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+use farlane::pool::{self, Pool, Source, Vector};
 use farlane::store::{ErrorKind, Medium, Node, Options, Volume};
 use farlane::{Address, Domain, Error, Lane};
 use farlane::{lock, mq};
@@ -56,7 +57,8 @@ pub fn run(flags: Flags, output: Output) -> Result<()> {
     let _node = demo.volume(&lanes, &scratch.path().join("data"))?;
     demo.lock()?;
     demo.messages()?;
-    Ok(output.say("For more figures, run: farlane bench fabric, volume, lock or mq")?)
+    demo.pool(&scratch.path().join("data.pool"))?;
+    Ok(output.say("For more figures, run: farlane bench fabric, volume, lock, mq or pool")?)
 }
 
 impl Demo<'_> {
@@ -184,6 +186,36 @@ impl Demo<'_> {
             server.id()
         );
         let step = Step { service: "mq", lane, bytes: self.len, latency_us, bandwidth, command };
+        Ok(self.output.report(&step, text)?)
+    }
+
+    fn pool(&self, path: &Path) -> Result<()> {
+        let (mut writer, start) =
+            (Pool::open(path, &pool::Options::new().create(true))?, Instant::now());
+        let vector = writer.root_or_insert("file", 1, Vector::new)?;
+        self.each_chunk(|_, bytes| {
+            Ok(vector.extend(&mut writer, bytes).and_then(|()| writer.commit())?)
+        })?;
+        let bandwidth = bandwidth(self.len, start.elapsed());
+        drop(writer);
+
+        let open = || Pool::open(path, &pool::Options::new());
+        let latency_us = measure::latency(Duration::from_millis(200), || Ok(drop(open()?)))?;
+        let reopened = open()?;
+        let kept = reopened.root::<Vector<u8>>("file", 1)?.map(|it| it.items(&reopened));
+        let kept = kept.transpose()?.unwrap_or_default();
+        self.each_chunk(|offset, expected| {
+            let is_same = kept.get(offset as usize..).is_some_and(|it| it.starts_with(expected));
+            ensure!(is_same, "bytes after {offset} differ");
+            Ok(())
+        })?;
+        let command = "farlane pool info data.pool".into();
+        let text = format!(
+            "This process committed the file to a vector in a pool at {bandwidth:.2} GB/s, and found \
+             every byte there again. Opening the pool takes {latency_us:.0} us.\n    {command}\n"
+        );
+        let step =
+            Step { service: "pool", lane: "file", bytes: self.len, latency_us, bandwidth, command };
         Ok(self.output.report(&step, text)?)
     }
 

@@ -4,6 +4,7 @@ mod fabric;
 mod lock;
 pub mod measure;
 pub mod mq;
+mod pool;
 mod switch;
 mod volume;
 
@@ -23,6 +24,8 @@ pub enum Suite {
     Lock(Box<lock::Flags>),
     /// ZeroMQ's sockets: on shared memory, on plain TCP, and between threads
     Mq(Box<mq::Flags>),
+    /// Commits, and opening a large pool, warm and cold
+    Pool(Box<pool::Flags>),
     /// The lock switch beside the server alone, DSLR and DrTM, across a veth pair; takes root
     Switch(Box<switch::Flags>),
     /// Random blocks of 4 KiB, in memory and on disk
@@ -34,6 +37,7 @@ pub fn run(suite: Suite, output: Output) -> Result<()> {
         Suite::Fabric(flags) => fabric::run(*flags, output),
         Suite::Lock(flags) => lock::run(*flags, output),
         Suite::Mq(flags) => mq::run(*flags, output),
+        Suite::Pool(flags) => pool::run(*flags, output),
         Suite::Switch(flags) => switch::run(*flags, output),
         Suite::Volume(flags) => volume::run(*flags, output),
     }
