@@ -9,12 +9,16 @@ import time
 import pytest
 from conftest import FARLANE, build, check, run
 
-CASES = "misuse rollback several_pools the_kernel_writes scopes threads forking full_pool full_quota"
+CASES = (
+    "misuse rollback several_pools the_kernel_writes scopes threads forking full_pool full_quota"
+)
 
 
 @pytest.fixture(scope="module", params=["-O2", "pinned"])
 def calls(request, tmp_path_factory):
-    return build(request.param, "programs/calls.c", tmp_path_factory.mktemp(request.param) / "calls")
+    return build(
+        request.param, "programs/calls.c", tmp_path_factory.mktemp(request.param) / "calls"
+    )
 
 
 @pytest.fixture(scope="module")
@@ -30,7 +34,9 @@ def test_case(calls, case, tmp_path):
 
 def test_a_full_disk_is_an_error_and_freeing_still_works(calls, tmp_path):
     user = [] if os.geteuid() == 0 else ["--map-root-user"]
-    script = 'mount -t tmpfs -o size=8m small "$0" && cd "$0" && "$1" full_disk && "$2" pool check a'
+    script = (
+        'mount -t tmpfs -o size=8m small "$0" && cd "$0" && "$1" full_disk && "$2" pool check a'
+    )
     said = check("unshare", *user, "--mount", "sh", "-c", script, tmp_path, calls, FARLANE).stderr
     assert "No space left on device" in said
 

@@ -13,7 +13,9 @@ def judge(pool, way, *programs, audits=True):
     printed, addresses = "", []
     for number in range(3):
         taken = [] if way == "pinned" else addresses
-        done = check(programs[number % len(programs)], pool, number, *taken, env=AUDIT if audits else None)
+        done = check(
+            programs[number % len(programs)], pool, number, *taken, env=AUDIT if audits else None
+        )
         assert len(done.stderr.splitlines()) == 1, done.stderr
         printed, addresses = printed + done.stdout, [*addresses, done.stderr.strip()]
     assert printed == check(programs[0]).stdout

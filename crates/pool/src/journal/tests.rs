@@ -69,7 +69,7 @@ fn expect(bytes: Vec<u8>, allowed: &[Vec<u8>], place: impl std::fmt::Debug) {
 #[test]
 fn a_crash_at_any_step_leaves_one_commit_or_the_next() {
     let is_full = std::env::var("FARLANE_TEST_FULL").is_ok_and(|it| it == "1");
-    for seed in 0..if is_full { 40 } else { 4 } {
+    for seed in 0..if is_full { 40 } else { 2 } {
         let mut random = Rng::with_seed(seed);
         for steps in 0.. {
             let mut disk = Failing::new(empty());

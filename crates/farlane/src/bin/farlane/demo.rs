@@ -200,7 +200,7 @@ impl Demo<'_> {
         drop(writer);
 
         let open = || Pool::open(path, &pool::Options::new());
-        let latency_us = measure::latency(Duration::from_millis(200), || Ok(drop(open()?)))?;
+        let latency_us = measure::latency(Duration::from_millis(200), || Ok(open().map(drop)?))?;
         let reopened = open()?;
         let kept = reopened.root::<Vector<u8>>("file", 1)?.map(|it| it.items(&reopened));
         let kept = kept.transpose()?.unwrap_or_default();

@@ -34,15 +34,14 @@ pub fn run(Flags { plan, gib, directory }: Flags, output: Output) -> Result<()> 
     let directory = directory.unwrap_or_else(|| scratch.path().into());
     let mut bench = Bench { plan, output, measured: 0 };
     bench.report([("pool.commit_rate".into(), "op/s")], || {
-        let mut records = Records::open(&directory.join("bench-small.pool"), 10_000)?;
-        Ok([measure::rate(time, || records.commit_one())?])
+        count(&directory.join("bench-counters.pool"), time).map(|rate| [rate])
     })?;
 
-    let (path, count) = (directory.join(format!("bench-{gib}g.pool")), gib << 20);
+    let (path, records) = (directory.join(format!("bench-{gib}g.pool")), gib << 20);
     let name = |figure, unit| (format!("pool.{gib}g.{figure}"), unit);
     bench.report([name("open_latency", "us")], || {
-        drop(Records::open(&path, count)?);
-        Ok([measure::latency(time, || Records::open(&path, count)?.look_up())?])
+        drop(Records::open(&path, records)?);
+        Ok([measure::latency(time, || Records::open(&path, records)?.look_up())?])
     })?;
     let names = [
         name("cold_open_latency", "us"),
@@ -51,9 +50,25 @@ pub fn run(Flags { plan, gib, directory }: Flags, output: Output) -> Result<()> 
         name("first_commit_latency", "us"),
         name("commit_rate", "op/s"),
     ];
-    bench.report(names, || from_cold(&path, count, time))?;
+    bench.report(names, || from_cold(&path, records, time))?;
     ensure!(bench.measured > 0, Plan::matches_nothing());
     Ok(())
+}
+
+/// The rate of commits that each add one to one of 10,000 counters.
+fn count(path: &Path, time: Duration) -> Result<f64> {
+    let mut pool = Pool::open(path, &Options::new().create(true))?;
+    let (counters, mut commits) = (pool.root_or_insert("counters", 1, Map::<u64, u64>::new)?, 0);
+    (0..10_000).try_for_each(|key| counters.insert(&mut pool, &key, 0).map(drop))?;
+    let rate = measure::rate(time, || {
+        *counters.get_mut(&mut pool, &fastrand::u64(..10_000))?.context("a key is missing")? += 1;
+        commits += 1;
+        Ok(pool.commit()?)
+    })?;
+    pool.rollback()?;
+    let values = counters.iter(&pool)?.map(|entry| entry.map(|(_, value)| value));
+    ensure!(values.sum::<Result<u64, _>>()? == commits, "a commit was lost");
+    Ok(rate)
 }
 
 /// Opens a pool of which nothing is cached, reads it until all is mapped, and then commits.
