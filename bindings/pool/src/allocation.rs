@@ -55,8 +55,8 @@ pub fn prepare() -> Result<()> {
     let mut spans = objects.iter().map(loaded::Object::span);
     let ours = spans.find(|span| span.contains(&(prepare as *const () as u64))).unwrap_or_default();
     // A program that is not position-independent has stubs for the functions that it points at.
-    let is_another = |at| !ours.contains(&at) && !(at < 1 << 32 && objects[0].span().contains(&at));
-    if loaded::symbol(c"malloc").is_some_and(|malloc| is_another(malloc.start)) {
+    let is_stub = |at| at < 1 << 32 && objects[0].span().contains(&at);
+    if loaded::symbol(c"malloc").is_some_and(|it| !ours.contains(&it.start) && !is_stub(it.start)) {
         let text = "the program's malloc is not farlane's; link the program itself with \
                     -lfarlane_pool, before any other allocator, or preload libfarlane_pool.so";
         return Err(Failure::new(Code::Invalid, text));
