@@ -47,8 +47,8 @@ impl<'a> Rewriter<'a> {
                 Some(LLVMLoad) => self.load(instruction),
                 Some(LLVMStore) => self.store(instruction),
                 Some(LLVMAtomicRMW | LLVMAtomicCmpXchg) => self.exchange(instruction),
-                Some(LLVMPtrToInt) => self.to_integer(instruction),
-                Some(LLVMIntToPtr) => self.to_pointer(instruction),
+                Some(LLVMPtrToInt) => self.cast_to_integer(instruction),
+                Some(LLVMIntToPtr) => self.cast_to_pointer(instruction),
                 Some(LLVMCall) => self.call(instruction),
                 _ => {}
             }
@@ -209,7 +209,7 @@ impl<'a> Rewriter<'a> {
         }
     }
 
-    fn to_integer(&mut self, cast: Value) {
+    fn cast_to_integer(&mut self, cast: Value) {
         let is_cast =
             |it: Value| it.opcode() == Some(LLVMPtrToInt) && it.operand(0).of_type().is_pointer();
         if !is_cast(cast) || cast.of_type().bits() != Some(64) {
@@ -258,7 +258,7 @@ impl<'a> Rewriter<'a> {
         });
     }
 
-    fn to_pointer(&mut self, cast: Value) {
+    fn cast_to_pointer(&mut self, cast: Value) {
         if cast.of_type().is_pointer() && cast.operand(0).of_type().bits() == Some(64) {
             self.convert_result(cast, |this| {
                 this.check("decode", &[this.builder.freeze(cast.operand(0))])

@@ -56,12 +56,11 @@ fn may_be_pointed_at(global: Value) -> bool {
     };
     // A file that takes the address of another's vtable may not know its size.
     let is_taken = !global.users().into_iter().all(is_call) || global.name().starts_with(b"_ZT");
-    is_taken
-        && !global.name().starts_with(b"llvm.")
-        && !global.is_thread_local()
-        && !(global.is_declaration() && global.users().is_empty())
-        // The linker may drop its group for another file's.
-        && !(global.is_local() && global.has_group())
+    let is_unused = global.is_declaration() && global.users().is_empty();
+    // The linker may drop its group for another file's.
+    let may_be_dropped = global.is_local() && global.has_group();
+    let is_special = global.name().starts_with(b"llvm.") || global.is_thread_local();
+    is_taken && !(is_unused || may_be_dropped || is_special)
 }
 
 /// The linker keeps one copy of each template and inline function. Each copy here gets a second
