@@ -1,11 +1,12 @@
 use fastrand::Rng;
 
 use super::*;
+use crate::error::During;
 use crate::format::{FIRST_SIZE, GRAIN};
 
 fn heap(memory: &mut Mapping) -> Heap<'_, impl FnMut(&mut Mapping, u64) -> Result<()> + use<>> {
     let grow = |memory: &mut Mapping, len: u64| match len {
-        ..0x80_0000 => Ok(memory.grow(len.next_multiple_of(GRAIN)).unwrap()),
+        ..0x80_0000 => memory.grow(len.next_multiple_of(GRAIN)).during("grow"),
         _ => Err(Error::Full("".into())),
     };
     Heap { memory, grow }
