@@ -6,14 +6,50 @@
 #include <pthread.h>
 
 #include <cstdint>
+#include <cstdlib>
+#include <fstream>
 #include <istream>
 #include <list>
 #include <map>
+#include <new>
+#include <sstream>
 #include <stdexcept>
 #include <string>
 #include <system_error>
 #include <thread>
 #include <utility>
+
+// Only code with the pass may allocate in a pool, so it has a `new` that other libraries do not see.
+
+static void *allocate(std::size_t size, std::align_val_t align = {})
+{
+    for (;; std::get_new_handler()()) {
+        if (void *object = align == std::align_val_t{} ? malloc(size) : aligned_alloc(size_t(align), size))
+            return object;
+        if (!std::get_new_handler())
+            throw std::bad_alloc();
+    }
+}
+
+template <class... Align> static void *allocate_or_null(std::size_t size, Align... align) noexcept
+try {
+    return allocate(size, align...);
+} catch (const std::bad_alloc &) {
+    return nullptr;
+}
+
+#define NEW(name, symbol)                                                                          \
+    [[gnu::weak]] void *name(std::size_t size) { return allocate(size); }                          \
+    [[gnu::weak]] void *name(std::size_t size, std::align_val_t align) { return allocate(size, align); } \
+    [[gnu::weak]] void *name(std::size_t size, const std::nothrow_t &) noexcept { return allocate_or_null(size); } \
+    [[gnu::weak]] void *name(std::size_t size, std::align_val_t align, const std::nothrow_t &) noexcept \
+    {                                                                                              \
+        return allocate_or_null(size, align);                                                      \
+    }                                                                                              \
+    __asm__(".hidden " symbol ", " symbol "St11align_val_t, " symbol "RKSt9nothrow_t, " symbol "St11align_val_tRKSt9nothrow_t");
+
+NEW(operator new, "_Znwm")
+NEW(operator new[], "_Znam")
 
 // Red-black trees. A tree's header has the root as its parent, and the two ends as its children.
 
@@ -219,10 +255,18 @@ void Link::swap(Link &a, Link &b) noexcept
     }
 }
 
-// Strings.
+// Strings, and the streams that take or give them.
 
 template class std::basic_string<char>;
 template class std::basic_string<wchar_t>;
+template class std::basic_stringbuf<char>;
+template class std::basic_istringstream<char>;
+template class std::basic_ostringstream<char>;
+template class std::basic_stringstream<char>;
+template class std::basic_ifstream<char>;
+template class std::basic_ofstream<char>;
+template class std::basic_fstream<char>;
+template std::filebuf *std::filebuf::open(const std::string &, std::ios_base::openmode);
 template std::string std::operator+(const char *, const std::string &);
 template std::string std::operator+(char, const std::string &);
 template std::string std::operator+(const std::string &, const std::string &);
@@ -275,6 +319,7 @@ CONSTRUCTOR(logic_error, "_ZNSt11logic_errorC1ERK" STRING)
 CONSTRUCTOR(logic_error_base, "_ZNSt11logic_errorC2ERK" STRING)
 CONSTRUCTOR(runtime_error, "_ZNSt13runtime_errorC1ERK" STRING)
 CONSTRUCTOR(runtime_error_base, "_ZNSt13runtime_errorC2ERK" STRING)
+CONSTRUCTOR(failure, "_ZNSt8ios_base7failureB5cxx11C1ERK" STRING)
 
 } // namespace farlane
 

@@ -4,8 +4,9 @@
 ; A table indexed by a pointer's tag would need no branch, but would put a load between each
 ; pointer and its use, which is most of the time of a walk through a tree.
 
-; The first pool's origin, base and size; the program's first address and its length.
-@farlane_pool_hot = external global [5 x i64]
+; The first pool's origin, base and size; the first address and the length of the program, and of
+; its libraries.
+@farlane_pool_hot = external global [7 x i64]
 @farlane.symbols = external global i8
 @farlane.copies = external global i8
 
@@ -53,6 +54,15 @@ define i1 @farlane.is_in_zone(i64 %address) #0 {
 define i1 @farlane.points_in_zone(ptr %pointer) #0 {
   %address = ptrtoint ptr %pointer to i64
   %is = call i1 @farlane.is_in_zone(i64 %address)
+  ret i1 %is
+}
+
+define i1 @farlane.is_in_range(i64 %address, i64 %index) #0 {
+  %next = add i64 %index, 1
+  %start = call i64 @farlane.hot(i64 %index)
+  %length = call i64 @farlane.hot(i64 %next)
+  %offset = sub i64 %address, %start
+  %is = icmp ult i64 %offset, %length
   ret i1 %is
 }
 
@@ -128,11 +138,10 @@ far:
 define void @farlane.note(ptr %place, ptr %pointer) #0 {
   %address = ptrtoint ptr %pointer to i64
   %is_in_zone = call i1 @farlane.is_in_zone(i64 %address)
-  %start = call i64 @farlane.hot(i64 3)
-  %length = call i64 @farlane.hot(i64 4)
-  %offset = sub i64 %address, %start
-  %is_in_program = icmp ult i64 %offset, %length
-  %matters = or i1 %is_in_zone, %is_in_program
+  %is_in_program = call i1 @farlane.is_in_range(i64 %address, i64 3)
+  %is_in_library = call i1 @farlane.is_in_range(i64 %address, i64 5)
+  %may_have_name = or i1 %is_in_program, %is_in_library
+  %matters = or i1 %is_in_zone, %may_have_name
   br i1 %matters, label %slow, label %done
 slow:
   call void @farlane_pool_note(ptr %place, i64 %address)

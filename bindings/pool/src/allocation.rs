@@ -1,7 +1,8 @@
 //! The program's `malloc` and its kin. C++'s `new` calls them.
 //!
 //! An object stays where it was made: `free` and `realloc` go by its address. What the system's
-//! libraries allocate for themselves, such as a stream's buffer, never goes to a pool.
+//! libraries allocate for themselves, such as a stream's buffer, never goes to a pool. Nor
+//! does a compiled pool take anything from a library that was built without the pass.
 
 use std::alloc::{GlobalAlloc, Layout};
 use std::ffi::{c_char, c_int, c_void};
@@ -48,7 +49,7 @@ static SYSTEM: OnceLock<Vec<Range<u64>>> = OnceLock::new();
 
 /// It comes before any pool is entered.
 pub fn prepare() -> Result<()> {
-    const LIBRARIES: [&str; 6] = ["libc.so", "ld-", "libgcc_s.", "libgomp", "libomp", "libdl."];
+    const LIBRARIES: [&str; 7] = ["libc.so", "ld-", "libgcc_s.", "libgomp", "libomp", "libdl.", "libfarlane."];
     const FUNCTIONS: [&std::ffi::CStr; 2] =
         [c"__cxa_allocate_exception", c"__cxa_allocate_dependent_exception"];
     let objects = loaded::objects();
@@ -75,7 +76,8 @@ pub fn prepare() -> Result<()> {
 fn pool_for(caller: u64) -> Option<&'static Place> {
     let is_programs =
         || SYSTEM.get().is_some_and(|code| !code.iter().any(|it| it.contains(&caller)));
-    (scope::is_entered() && is_programs()).then(scope::current)?
+    let place = (scope::is_entered() && is_programs()).then(scope::current)??;
+    (place.is_pinned() || compiled::names::is_compiled(caller)).then_some(place)
 }
 
 /// A new object of zeros, or null; or nothing, if it is for the ordinary heap.

@@ -7,7 +7,7 @@ use std::ptr;
 use std::sync::Once;
 use std::time::{Duration, Instant};
 
-use farlane_pool::parts::Image;
+use farlane_pool::parts::{Image, Written};
 use farlane_pool::{Error, Kind, Options};
 
 use crate::failure::{Code, Failure, Result, say};
@@ -81,7 +81,8 @@ fn open(path: &Path, mut flags: u32, kind: Kind) -> *const Place {
         let mut image = Image::open(path, Some(kind), &options)?;
         let (path, symbols) =
             (path.display().to_string(), Symbols::bind(&mut image, !has(ANY_PROGRAM))?);
-        Place::settle(Open { image, path, flags, symbols, recorded: None, has_complained: false })
+        let (recorded, fleeting, has_complained, has_warned) = Default::default();
+        Place::settle(Open { image, path, flags, symbols, recorded, fleeting, has_complained, has_warned })
     };
     let report = |failure: Failure| failure.report(&path.display().to_string(), has(QUIET));
     settle().map_err(report).map_or(ptr::null(), ptr::from_ref)
@@ -177,15 +178,35 @@ extern "C" fn farlane_pool_commit(pool: *const Place) -> c_int {
         if open.flags & AUDIT != 0 {
             audit(open)?;
         }
-        compiled::warn(&open.path, open.image.addresses());
+        open.has_warned |= compiled::warn(&open.path, open.image.addresses());
         if open.recorded.is_none_or(|time| time.elapsed() > RECORD_EVERY) {
-            open.image.record_addresses()?;
+            open.fleeting = open.image.record_addresses()?;
             open.symbols.look_again();
             open.recorded = Some(Instant::now());
         }
         let written = open.symbols.record(&mut open.image, &open.path)?;
+        if !open.has_warned && open.flags & QUIET == 0 {
+            open.has_warned = warn(open, &written);
+        }
         Ok(open.image.commit(written)?)
     })
+}
+
+/// The audit, in the pages of one commit only. It says whether it found something.
+fn warn(open: &Open, written: &Written) -> bool {
+    let Open { image, fleeting, .. } = open;
+    let lowest = fleeting.first().map_or(0, |it| it.start);
+    let is_fleeting = |word| (lowest..1 << 48).contains(&word) && fleeting.iter().any(|it| it.contains(&word));
+    let words = written.ranges.iter().flat_map(|it| (it.start..).step_by(8).zip(image.words(it.clone())));
+    let mut is_occupied = image.occupancy();
+    let found = words.filter(|&(_, &word)| is_fleeting(word)).find(|&(offset, _)| is_occupied(offset));
+    found.inspect(|(offset, word)| {
+        say(format_args!(
+            "{}: warning: it keeps {word:#x} at offset {offset:#x}, which looks like a pointer that \
+             would dangle in the next run; FARLANE_POOL_AUDIT=1 lists them all",
+            open.path
+        ))
+    }).is_some()
 }
 
 fn reload(

@@ -7,6 +7,7 @@
 mod allocation;
 mod api;
 mod compiled;
+mod exceptions;
 mod failure;
 mod loaded;
 mod pools;

@@ -1,5 +1,6 @@
 //! The pools of this process, found by address or by tag with no lock.
 
+use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU16, AtomicU64};
 use std::sync::{Mutex, MutexGuard};
@@ -34,8 +35,12 @@ pub struct Open {
     pub symbols: Symbols,
     /// When this process's addresses were last recorded in it.
     pub recorded: Option<Instant>,
+    /// Those addresses, in order.
+    pub fleeting: Vec<Range<u64>>,
     /// Whether `malloc` has said why it fails.
     pub has_complained: bool,
+    /// Whether a commit has said that a pointer would dangle.
+    pub has_warned: bool,
 }
 
 static PLACES: [Place; SLOTS] = [const { Place::empty() }; SLOTS];
@@ -140,6 +145,11 @@ impl Place {
             self.resize(size);
         }
         Some(result)
+    }
+
+    #[inline]
+    pub fn is_pinned(&self) -> bool {
+        self.origin.load(Relaxed) == self.base()
     }
 
     pub fn is_inherited(&self) -> bool {

@@ -77,12 +77,16 @@ impl Symbols {
     /// Notes the symbols that the next commit points at, and gives what that has to write.
     pub fn record(&mut self, image: &mut Image, path: &str) -> Result<Written> {
         let (written, mut new) = (image.written()?, HashMap::default());
-        for &word in written.ranges.iter().flat_map(|range| image.words(range.clone())) {
+        let words = written.ranges.iter().flat_map(|it| (it.start..).step_by(8).zip(image.words(it.clone())));
+        let mut is_occupied = image.occupancy();
+        for (offset, &word) in words {
             let symbol = self.symbol_of(word);
-            if let Some(name) = self.name_of(symbol).filter(|_| !self.recorded.contains(&symbol)) {
+            let is_new = || !self.recorded.contains(&symbol) && !new.contains_key(&symbol);
+            if let Some(name) = self.name_of(symbol).filter(|_| is_new() && is_occupied(offset)) {
                 new.insert(symbol, name);
             }
         }
+        drop(is_occupied);
         if new.is_empty() {
             return Ok(written);
         }

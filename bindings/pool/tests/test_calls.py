@@ -2,16 +2,16 @@
 
 import os
 import random
+import re
 import signal
 import subprocess
 import time
 
 import pytest
-from conftest import FARLANE, build, check, run
+from conftest import FARLANE, HERE, build, check, run
 
-CASES = (
-    "misuse rollback several_pools the_kernel_writes scopes threads forking full_pool full_quota"
-)
+CASES = re.findall(r"^    CASE\((\w+)", (HERE / "programs/calls.c").read_text(), re.MULTILINE)
+HAVE_OWN_TESTS = {"full_disk", "address_taken", "freeing_twice"}
 
 
 @pytest.fixture(scope="module", params=["-O2", "pinned"])
@@ -26,7 +26,7 @@ def ledger(tmp_path_factory):
     return build("-O2", "programs/ledger.c", tmp_path_factory.mktemp("ledger") / "ledger")
 
 
-@pytest.mark.parametrize("case", CASES.split())
+@pytest.mark.parametrize("case", [it for it in CASES if it not in HAVE_OWN_TESTS])
 def test_case(calls, case, tmp_path):
     check(calls, case, cwd=tmp_path)
     check(FARLANE, "pool", "check", tmp_path / "a")
@@ -102,3 +102,15 @@ def test_readers_and_snapshots_see_whole_commits_while_a_writer_goes_on(ledger, 
                 assert reader.returncode == 0 and seen == sorted(seen) and seen[0] < seen[-1]
         finally:
             writer.kill()
+
+
+def test_a_pool_lives_beside_the_standard_library_and_others(way, tmp_path):
+    """One of them is built without the pass, and another has the same literal."""
+    plain = "#include <map>\nint sum(int n) { std::map<int, int> m; while (n) m[n--]; return m.size(); }"
+    literal = 'const char *other() { return "a literal"; }'
+    for compiler, name, text in [(["g++"], "plain", plain), ([FARLANE, "c++"], "same", literal)]:
+        flags = ["-O2", "-xc++", "-", "-shared", "-fPIC", "-o", tmp_path / f"lib{name}.so"]
+        check(*compiler, *flags, input=text)
+    libraries = [tmp_path / "libplain.so", *[tmp_path / "libsame.so"] * (way != "pinned")]
+    program = build(way, "programs/neighbours.cpp", tmp_path / "a", "-Wl,--no-as-needed", *libraries)
+    assert [check(program, cwd=tmp_path).stderr for _ in range(2)] == ["", ""]

@@ -29,6 +29,12 @@ def test_what_would_dangle_is_warned_of_with_its_line(hazards, pool, case):
     assert f"{line_of(case)}: warning:" in check(hazards, pool, case).stderr
 
 
+@pytest.mark.parametrize("case", ["copied", "library"])
+def test_what_no_check_has_seen_is_warned_of_too(hazards, pool, case):
+    assert check(hazards, pool, "freed").stderr == ""
+    assert "would dangle in the next run" in check(hazards, pool, case).stderr
+
+
 @pytest.mark.parametrize("case", ["heap", "stack", "bytes"])
 def test_the_audit_reports_and_changes_nothing(hazards, pool, case):
     assert check(hazards, pool, "cleared", env=AUDIT).stderr == ""

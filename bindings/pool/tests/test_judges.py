@@ -16,8 +16,9 @@ def judge(pool, way, *programs, audits=True):
         done = check(
             programs[number % len(programs)], pool, number, *taken, env=AUDIT if audits else None
         )
-        assert len(done.stderr.splitlines()) == 1, done.stderr
-        printed, addresses = printed + done.stdout, [*addresses, done.stderr.strip()]
+        address, *warnings = done.stderr.splitlines()
+        assert not (audits and warnings)
+        printed, addresses = printed + done.stdout, [*addresses, address]
     assert printed == check(programs[0]).stdout
     assert len(set(addresses)) == (1 if way == "pinned" else 3)
     checked = run(FARLANE, "pool", "check", pool)

@@ -51,6 +51,8 @@ mod domain;
 mod error;
 mod event;
 mod info;
+#[allow(missing_docs, reason = "public only as hidden `parts`")]
+mod interrupt;
 mod lanes;
 pub mod limits;
 mod memory;

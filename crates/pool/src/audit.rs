@@ -54,9 +54,10 @@ impl Image {
         Ok(pairs.iter().map(|&[start, end]| start..end).filter(|it| !it.is_empty()).collect())
     }
 
-    /// Adds this process's addresses to those in the pool, for audits in other processes.
-    pub fn record_addresses(&mut self) -> Result<()> {
+    /// Adds this process's addresses to those in the pool, for audits in other processes, and gives them.
+    pub fn record_addresses(&mut self) -> Result<Vec<Range<u64>>> {
         let (old, mut new) = (self.recorded()?, mapped(self.identity().kind())?);
+        let all = new.iter().map(|it| it.start..it.end + NEAR).collect();
         let holds =
             |outer: &Range<u64>, it: &Range<u64>| outer.start <= it.start && it.end <= outer.end;
         new.retain(|range| !old.iter().any(|it| holds(it, range)));
@@ -66,7 +67,7 @@ impl Image {
             let mut ranges = new.iter().chain(kept).map(|range| [range.start, range.end]);
             self.items_mut(AUDIT, RANGES as u64)?.fill_with(|| ranges.next().unwrap_or_default());
         }
-        Ok(())
+        Ok(all)
     }
 
     /// Visits the words that dangle. With `own`, this process is the writer.

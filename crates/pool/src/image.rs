@@ -12,7 +12,7 @@ use farlane_fabric::parts::{Generation, random};
 use zerocopy::FromBytes;
 
 use crate::dirty::PageMap;
-use crate::disk::{Storage, draft};
+use crate::disk::{Storage, above_stdio, draft};
 use crate::error::During;
 use crate::format::{Commit, FIRST_SIZE, GRAIN, Identity, LOG, PAGE};
 use crate::heap::{self, Heap};
@@ -75,7 +75,6 @@ impl Image {
         image.load()?;
         heap::end(&image.memory)?;
         if !options.read_only {
-            // Its own lock as a reader is not in its way.
             image.page_map = Some(PageMap::open());
             if !image.journal.is_clean() {
                 image.apply(&[])?;
@@ -90,7 +89,6 @@ impl Image {
 
     /// Shows the latest commit in the file, and nothing else.
     fn load(&mut self) -> Result<()> {
-        self.turns.hold_all()?;
         self.journal.recover(|journal| show(journal, &mut self.memory))?;
         self.turns.hold_from(self.journal.latest.generation)
     }
@@ -152,6 +150,11 @@ impl Image {
 
     pub fn capacity(&self, object: u64) -> Result<u64> {
         heap::capacity(&self.memory, object)
+    }
+
+    /// Tells whether offsets lie in objects. It is quick for those that come in order.
+    pub fn occupancy(&self) -> impl FnMut(u64) -> bool {
+        heap::occupancy(&self.memory)
     }
 
     /// Visits each allocated object, with its offset.
@@ -222,10 +225,24 @@ impl Image {
         show(&self.journal, &mut self.memory)
     }
 
+    pub fn stop_writing(&mut self) -> Result<()> {
+        self.check_process()?;
+        if self.page_map.take().is_none() {
+            return Ok(());
+        }
+        let _ = self.journal.tidy();
+        self.turns = Turns::of_reader(self.journal.disk.file.as_fd())?;
+        self.turns.hold_from(self.generation())
+    }
+
     /// Takes a reader to the latest commit. A writer has it already.
     pub fn refresh(&mut self) -> Result<()> {
         self.check_process()?;
-        if self.is_writer() { Ok(()) } else { self.load() }
+        if self.is_writer() {
+            return Ok(());
+        }
+        self.turns = Turns::of_reader(self.journal.disk.file.as_fd())?;
+        self.load()
     }
 
     fn check_process(&self) -> Result<()> {
@@ -273,7 +290,7 @@ fn open_file(path: &Path, kind: Option<Kind>, options: &Options) -> Result<File>
         }
         (opened, _) => opened,
     };
-    let file = file.during("open the pool")?;
+    let file = File::from(file.and_then(|file| Ok(above_stdio(file)?)).during("open the pool")?);
     let is_regular = file.metadata().during("examine the pool")?.is_file();
     is_regular.then_some(file).ok_or(Error::Foreign)
 }

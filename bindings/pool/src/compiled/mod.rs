@@ -32,8 +32,8 @@ pub struct Hot {
     origin: AtomicU64,
     base: AtomicU64,
     size: AtomicU64,
-    /// The addresses of the program itself.
-    program: [AtomicU64; 2],
+    /// The first address and the length of the program itself, and of all its libraries.
+    code: [[AtomicU64; 2]; 2],
 }
 
 #[unsafe(export_name = "farlane_pool_hot")]
@@ -41,7 +41,7 @@ pub static HOT: Hot = Hot {
     origin: AtomicU64::new(0),
     base: AtomicU64::new(0),
     size: AtomicU64::new(0),
-    program: [const { AtomicU64::new(0) }; 2],
+    code: [const { [const { AtomicU64::new(0) }; 2] }; 2],
 };
 
 impl Hot {

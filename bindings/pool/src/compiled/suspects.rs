@@ -76,10 +76,12 @@ fn is_mapped(address: u64) -> bool {
 }
 
 /// Warns of the suspects that a commit of these addresses will keep, once for each line.
-pub fn warn(path: &str, pool: Range<u64>) {
+/// It says whether there were any.
+pub fn warn(path: &str, pool: Range<u64>) -> bool {
     if !HAS_ANY.load(Relaxed) {
-        return;
+        return false;
     }
+    let mut has_warned = false;
     let Suspects { words, new, sites } = &mut *lock(&SUSPECTS);
     for place in new.extract_if(pool.start..pool.end - 8, |_| true) {
         let (word, site) = words[&place];
@@ -102,6 +104,7 @@ pub fn warn(path: &str, pool: Range<u64>) {
         say(format_args!(
             "{site}: warning: {path} keeps what would dangle in the next run: {trouble}"
         ));
-        *was_warned = true;
+        (*was_warned, has_warned) = (true, true);
     }
+    has_warned
 }

@@ -178,6 +178,30 @@ static void forking(void)
     REQUIRE(wait(&status) > 0 && status == 0 && farlane_pool_commit(pool) == 0);
 }
 
+static void a_readers_child(void)
+{
+    int ready[2], status;
+    farlane_pool *pool = open_pool("a");
+    *root(pool) = make(pool, "first", NULL);
+    REQUIRE(farlane_pool_commit(pool) == 0 && pipe(ready) == 0);
+    farlane_pool_close(pool);
+    struct link *link = *root(pool = farlane_pool_open("a", FARLANE_POOL_READ_ONLY));
+    if (fork() == 0)
+        exit(read(ready[0], &status, 1) != 1 || strcmp(link->text, "first"));
+    farlane_pool_close(pool);
+    strcpy((*root(pool = open_pool("a")))->text, "second");
+    REQUIRE(farlane_pool_commit(pool) == 0 && write(ready[1], "", 1) == 1);
+    REQUIRE(wait(&status) > 0 && status == 0);
+}
+
+static void closed_output(void)
+{
+    close(1);
+    close(2);
+    open_pool("a");
+    REQUIRE(write(1, "x", 1) < 0 && write(2, "x", 1) < 0);
+}
+
 /* It ends with ENOMEM, after which all that was made commits, and can be freed and made again. */
 static void fill(farlane_pool *pool)
 {
@@ -237,6 +261,8 @@ int main(int count, char **words)
     CASE(scopes);
     CASE(threads);
     CASE(forking);
+    CASE(a_readers_child);
+    CASE(closed_output);
     CASE(full_pool);
     CASE(full_disk);
     CASE(full_quota);

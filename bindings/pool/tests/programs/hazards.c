@@ -65,6 +65,19 @@ int main(int count, char **words)
         copy_bytes((char *)record, (char *)&local, sizeof local);
     if (strcmp(words[2], "tag") == 0)
         record->pointer = (char *)record + tag; /* tag */
+    if (strcmp(words[2], "copied") == 0) {
+        struct record *volatile source = &local;
+        local.pointer = outside;
+        *record = *source;
+    }
+    if (strcmp(words[2], "library") == 0)
+        strtol(strdup("1 2"), (char **)&record->pointer, 10);
+    if (strcmp(words[2], "freed") == 0) {
+        void *volatile *object = malloc(64), *volatile after = malloc(1);
+        object[3] = outside;
+        free((void *)object);
+        record->pointer = after;
+    }
     if (strcmp(words[2], "cleared") == 0) {
         *(void *volatile *)&record->pointer = outside;
         record->pointer = NULL;

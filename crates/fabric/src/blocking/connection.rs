@@ -10,7 +10,7 @@ use crate::memory::Span;
 use crate::op::Way;
 use crate::region::{Atomic, Mapped, Route};
 use crate::{Buffer, Completion, Descriptor, Domain, Error, Import, Info, Lane, Local, Message};
-use crate::{Op, Options, Outcome, Rejected, Result};
+use crate::{Block, Op, Options, Outcome, Rejected, Result};
 
 /// One connection, for messages and for operations on any of the peer's regions. Each call
 /// returns when it is done. Dropping it closes it, and waits for what was sent to go out.
@@ -118,6 +118,20 @@ impl Connection {
         unsafe { self.transfer(Way::Write, import, address, Span::of(bytes)) }
     }
 
+    /// Fills many blocks of `bytes` at once. See [`Op::read_blocks`].
+    pub fn read_blocks(&mut self, import: &Import, blocks: &[Block], bytes: &mut [u8]) -> Result<()> {
+        // SAFETY: the slice is this call's to overwrite, and `run` waits for the completion.
+        let local = unsafe { Local::borrowed(Span::of_mut(bytes)) };
+        self.finish(Op::read_blocks(local, import, blocks)).map(drop)
+    }
+
+    /// Copies many blocks of `bytes` at once. See [`Op::write_blocks`].
+    pub fn write_blocks(&mut self, import: &Import, blocks: &[Block], bytes: &[u8]) -> Result<()> {
+        // SAFETY: likewise, and a write only reads it.
+        let local = unsafe { Local::borrowed(Span::of(bytes)) };
+        self.finish(Op::write_blocks(local, import, blocks)).map(drop)
+    }
+
     /// See [`Op::fetch_add`].
     #[inline]
     pub fn fetch_add(&mut self, import: &Import, address: u64, addend: u64) -> Result<u64> {
@@ -141,7 +155,7 @@ impl Connection {
         self.finish(Op::flush()).map(drop)
     }
 
-    /// Carries out any operation, such as one with many blocks.
+    /// Carries out any operation.
     pub fn run(&mut self, op: Op) -> Result<Completion, Rejected> {
         let mut deadline = Deadline::new(self.timeout);
         if let Err(error) = self.make_room_for(&op, &mut deadline) {
@@ -156,12 +170,11 @@ impl Connection {
                 completion.result = completion.result.map_err(|error| failure.unwrap_or(error));
                 return Ok(completion);
             }
-            let left = deadline.left().unwrap_or_else(|error| {
+            let left = if failure.is_some() { Ok(None) } else { deadline.left() };
+            if let Err(error) = left.and_then(|left| endpoint.pump(false, left)) {
                 endpoint.poller.abort(endpoint.id);
-                failure = Some(error);
-                None
-            });
-            endpoint.pump(false, left).expect("the poller has just taken a post");
+                failure.get_or_insert(error);
+            }
         }
     }
 

@@ -103,4 +103,9 @@ impl Remote {
     pub fn parts(&mut self) -> (&mut Connection, &Import) {
         (&mut self.connection, &self.import)
     }
+
+    /// The same, to keep.
+    pub fn into_parts(self) -> (Connection, Import) {
+        (self.connection, self.import)
+    }
 }

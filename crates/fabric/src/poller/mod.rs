@@ -37,6 +37,7 @@ use idle::Spinner;
 use rustix::event::epoll::EventFlags;
 use watchdog::{AWAY, Watchdog};
 
+use crate::interrupt;
 use crate::counters::Counters;
 use crate::error::During;
 use crate::setup::{Channel, Dialer, Listening, Policy};
@@ -233,8 +234,10 @@ impl Poller {
         if let Some((connection, paused)) = pause {
             engine.connections.set_paused(connection, paused);
         }
-        engine.poll(events, timeout, &mut self.spinner, &self.shared.asleep);
-        Ok(())
+        engine.poll(events, interrupt::shorten(timeout), &mut self.spinner, &self.shared.asleep);
+        drop(engine);
+        let is_stopped = events.0.is_empty() && timeout != Some(Duration::ZERO) && interrupt::is_asked();
+        if is_stopped { Err(Error::Cancelled) } else { Ok(()) }
     }
 
     /// Sends a copy of `bytes` as one message, or says [`Error::Full`] if the peer has given no

@@ -3,7 +3,7 @@
 use std::any::Any;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::ptr::NonNull;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use rustix::fs::{self, FileType, Mode, OFlags};
 use rustix::io::Errno;
@@ -32,6 +32,8 @@ enum Source {
     Mapped {
         _mapping: Mapping,
         file: Option<OwnedFd>,
+        /// For a file that can be written: the one for peers that may only read, once there are any.
+        read_only: Option<OnceLock<Option<OwnedFd>>>,
     },
     Brought(Brought),
     /// Another process's, for as long as it does not revoke it.
@@ -77,7 +79,8 @@ impl Backing {
         let MemoryFile { file, mapping } =
             MemoryFile::new("farlane-region", len, pages, peers_write)?;
         let span = mapping.span().part(0, len);
-        let source = Source::Mapped { _mapping: mapping, file: Some(file) };
+        let read_only = peers_write.then(OnceLock::new);
+        let source = Source::Mapped { _mapping: mapping, file: Some(file), read_only };
         Ok(Self::new(span, true, false, source))
     }
 
@@ -105,7 +108,7 @@ impl Backing {
         let span = mapping.span();
         // A peer could keep writing a file after a revocation, so it maps only what it cannot write.
         let file = if writable { None } else { reopen_read_only(file) };
-        let source = Source::Mapped { _mapping: mapping, file };
+        let source = Source::Mapped { _mapping: mapping, file, read_only: None };
         Ok(Self::new(span, writable, true, source))
     }
 
@@ -119,6 +122,11 @@ impl Backing {
     /// The file that a trusted peer with these rights may map, if there is one.
     pub fn file(&self, rights: Rights) -> Option<BorrowedFd<'_>> {
         match &self.source {
+            Source::Mapped { file: Some(file), read_only: Some(copy), .. } if !rights.lets_peers_change() => {
+                // The mode keeps another user from opening it again to write.
+                let reopen = || fs::fchmod(file, Mode::RUSR).ok().and_then(|()| reopen_read_only(file.as_fd()));
+                copy.get_or_init(reopen).as_ref().map(AsFd::as_fd)
+            }
             Source::Mapped { file, .. } => file.as_ref().map(AsFd::as_fd),
             // Another's file cannot be made read-only.
             Source::Imported(import) if rights.lets_peers_change() == self.writable => {

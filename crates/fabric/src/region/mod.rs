@@ -161,6 +161,18 @@ impl Region {
         Ok(Window { registration, siblings: Arc::downgrade(&self.windows) })
     }
 
+    /// Another region of the same memory, in any domain and with some of this one's rights. It is
+    /// revoked by itself, and unlike a window it is mapped by peers.
+    ///
+    /// So a peer that ignores its revocation can go on changing the memory, if it ever could.
+    pub fn alias(&self, domain: &Domain, rights: Rights) -> Result<Self> {
+        let (extent, backing) = (self.descriptor().extent, self.local_key().backing.clone());
+        extent.require(rights)?;
+        let span = backing.span;
+        let registration = Registration::new(domain, backing, span, (extent.base, rights), false)?;
+        Ok(Self { registration, windows: Arc::default() })
+    }
+
     /// Ends the region's keys and its windows', as dropping does.
     ///
     /// A peer's mapping cannot be taken back, which is why this consumes the region: whatever

@@ -9,7 +9,7 @@ use std::task::{Wake, Waker};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use farlane_fabric::parts::{Flag, Generation, Spinner, Timers, lock, spawn_quiet, timespec};
+use farlane_fabric::parts::{self, Flag, Generation, Spinner, Timers, lock, spawn_quiet, timespec};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags};
 
@@ -143,7 +143,12 @@ impl Owner {
             })?;
             match result {
                 Some(result) => return result,
-                None if sleeps => thread::park(),
+                None if sleeps => {
+                    parts::shorten(None).map_or_else(thread::park, thread::park_timeout);
+                    if parts::is_asked() {
+                        return Err(Error::TimedOut);
+                    }
+                }
                 None => {}
             }
         }

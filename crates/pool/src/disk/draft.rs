@@ -9,7 +9,7 @@ use std::path::Path;
 use rustix::fs::{AtFlags, CWD, Mode, OFlags, linkat};
 use rustix::io::Errno;
 
-use super::{Disk, Storage};
+use super::{Disk, Storage, above_stdio};
 
 /// Fills a file that has no name, and then gives it one. It replaces nothing.
 pub fn create(
@@ -19,7 +19,7 @@ pub fn create(
 ) -> io::Result<()> {
     let directory = path.parent().filter(|it| !it.as_os_str().is_empty()).unwrap_or(".".as_ref());
     let write = |file: File| {
-        let mut storage = Storage::new(file);
+        let mut storage = Storage::new(above_stdio(file)?.into());
         fill(&mut storage)?;
         storage.sync().map(|()| storage)
     };

@@ -7,6 +7,7 @@ pub mod failing;
 
 use std::fs::File;
 use std::io::{self, IoSlice};
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::FileExt;
 
 use rustix::fs::{FallocateFlags, fallocate};
@@ -22,6 +23,12 @@ pub trait Disk {
     fn sync(&self) -> io::Result<()>;
     /// What it adds is zeros, and has its blocks. If it fails, the length is as it was.
     fn resize(&mut self, len: u64) -> io::Result<()>;
+}
+
+/// A program whose standard output is closed would otherwise print into its pool.
+pub fn above_stdio(file: impl Into<OwnedFd>) -> Result<OwnedFd, Errno> {
+    let file = file.into();
+    if file.as_raw_fd() > 2 { Ok(file) } else { rustix::io::fcntl_dupfd_cloexec(file, 3) }
 }
 
 /// A file, written by system calls; or by stores, if it is on persistent memory.

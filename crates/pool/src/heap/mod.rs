@@ -12,7 +12,7 @@ mod walk;
 
 use std::ops::Range;
 
-pub use walk::{check, for_each_object, free_pages};
+pub use walk::{check, for_each_object, free_pages, occupancy};
 
 use crate::format::{IMAGE, PAGE, ZEROS};
 use crate::space::Mapping;

@@ -1,9 +1,10 @@
 //! Going through all the blocks of a heap.
 
+use std::cell::LazyCell;
 use std::ops::Range;
 
-use super::{AFTER_FREE, Block, CLASSES, FIRST, HEADER, HEADS, OCCUPIED, PEAK, USED};
-use super::{class, end, overwritten};
+use super::{AFTER_FREE, ALIGN, Block, CLASSES, FIRST, HEADER, HEADS, OCCUPIED, PEAK, USED};
+use super::{class, end, mark, overwritten};
 use crate::Result;
 use crate::format::PAGE;
 use crate::space::Mapping;
@@ -55,6 +56,28 @@ pub fn free_pages(memory: &Mapping) -> Result<Vec<Range<u64>>> {
     ranges.retain(|range| !range.is_empty());
     ranges.sort_by_key(|range| range.start);
     Ok(ranges)
+}
+
+/// Tells whether an offset lies in an object, by the header before it. Where that is too far to
+/// look, the offset is in a large block, and the free ones of those are listed.
+pub fn occupancy(memory: &Mapping) -> impl FnMut(u64) -> bool {
+    const FARTHEST: u64 = 4 * PAGE;
+    let (mut known, free) = ((0..0, false), LazyCell::new(|| free_pages(memory).unwrap_or_default()));
+    move |offset| {
+        if !known.0.contains(&offset) {
+            let is_marked = |&at: &u64| at >= FIRST && memory.word(at - HEADER).is_ok_and(|it| it >> 48 == mark(at) >> 48);
+            let places = (offset.saturating_sub(FARTHEST) / ALIGN..=offset / ALIGN).rev();
+            known = match places.map(|it| it * ALIGN).filter(is_marked).find_map(|at| Block::read(memory, at).ok()) {
+                Some(block) if offset < block.next() => (block.at..block.next(), !block.is_free()),
+                _ if !(FIRST..end(memory).unwrap_or(0)).contains(&offset) => return false,
+                _ => {
+                    let is_near = |it: &Range<u64>| (it.start..it.end + PAGE).contains(&offset);
+                    (offset..offset + 8, !free.iter().any(is_near))
+                }
+            };
+        }
+        known.1
+    }
 }
 
 /// Verifies every invariant, and counts the objects.

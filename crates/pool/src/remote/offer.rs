@@ -31,15 +31,9 @@ pub struct Offer {
 impl Offer {
     /// Publishes the pool's file at `address`.
     pub fn new(domain: &Domain, path: impl AsRef<Path>, address: &str) -> Result<Self> {
-        let (path, domain) = (path.as_ref(), domain.clone());
-        // After a crash the image may lack pages of the log, until a writer has been.
-        if !crate::info(path)?.clean {
-            match Image::open(path, None, &Options::new()) {
-                Ok(_) | Err(Error::Busy) => {}
-                Err(error) => return Err(error),
-            }
-        }
-        let file = File::open(path).during("open the pool")?;
+        let (path, domain) = (path.as_ref().to_owned(), domain.clone());
+        recover(&path)?;
+        let file = File::open(&path).during("open the pool")?;
         let mut current = Some(publish(&domain, &file, address)?);
         let public = current.as_ref().map(|it| it.0.address().clone()).expect("it is there");
         // What peers open lacks the listener's own options, such as its credential.
@@ -47,7 +41,13 @@ impl Offer {
         let again = again.with_name(public.name())?.to_string();
         let (stop, stopped) = mpsc::channel();
         let follow = move || {
+            let mut unstamped = 0;
             while stopped.recv_timeout(LOOK) == Err(RecvTimeoutError::Timeout) {
+                // The writer may have died while it changed the image.
+                unstamped = if size(&file) == 0 { unstamped + 1 } else { 0 };
+                if unstamped % 10 == 9 {
+                    let _ = recover(&path);
+                }
                 current.take_if(|(_, region)| size(&file) > region.len() as u64);
                 current = current.take().or_else(|| publish(&domain, &file, &again).ok());
                 // Peers have nothing to say, and what they do must not pile up.
@@ -63,6 +63,17 @@ impl Offer {
     /// What peers should open.
     pub fn address(&self) -> &Address {
         &self.address
+    }
+}
+
+/// After a crash the image may lack pages of the log, until a writer has been.
+fn recover(path: &Path) -> Result<()> {
+    match crate::info(path)?.clean {
+        true => Ok(()),
+        false => match Image::open(path, None, &Options::new()) {
+            Ok(_) | Err(Error::Busy) => Ok(()),
+            Err(error) => Err(error),
+        },
     }
 }
 

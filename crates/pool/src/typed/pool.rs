@@ -35,6 +35,12 @@ impl Pool {
         self.0.refresh()
     }
 
+    /// Makes a writer into a reader, so that there can be another. It keeps what it sees, and what it
+    /// has not committed stays in its own memory.
+    pub fn stop_writing(&mut self) -> Result<()> {
+        self.0.stop_writing()
+    }
+
     /// The number of the commit that it has. A new pool has 1.
     pub fn generation(&self) -> u64 {
         self.0.generation()

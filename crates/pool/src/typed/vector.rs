@@ -28,6 +28,14 @@ impl<T: Stored> Vector<T> {
         Ok(Self(pool.allocate_zeros(1)?, PhantomData))
     }
 
+    /// One of `len` items whose bytes are zeros. They take no memory until they are written.
+    pub fn zeros(pool: &mut Pool, len: u64) -> Result<Self> {
+        let this = Self::new(pool)?;
+        let items = pool.0.allocate(len.saturating_mul(size_of::<T>() as u64), heap::ALIGN);
+        let items = items.inspect_err(|_| _ = this.free(pool))?;
+        pool.get_mut(this.0).map(|head| *head = Head { items, len, capacity: len }).map(|()| this)
+    }
+
     /// How many items it has.
     pub fn len(self, source: &impl Source) -> Result<u64> {
         Ok(source.read(self.0)?.len)

@@ -84,6 +84,7 @@ impl Volume {
         request: fn(u64, Range<usize>) -> Request,
     ) -> Result<()> {
         // A read that was given up must not land on what is about to be written.
+        self.settle()?;
         self.queue.reconnect()?;
         self.check(offset, bytes.len())?;
         for (index, round) in bytes.chunks(MAX_TRANSFER).enumerate() {
@@ -112,6 +113,7 @@ impl Volume {
         len: usize,
         request: fn(u64, Range<usize>) -> Request,
     ) -> Result<()> {
+        self.settle()?;
         for start in (0..len).step_by(PART) {
             self.queue.push(0, request(offset + start as u64, start..len.min(start + PART)))?;
         }
@@ -120,10 +122,18 @@ impl Volume {
     }
 
     fn run(&mut self, request: Request) -> Result<Completion> {
+        self.settle()?;
         self.queue.push(0, request)?;
         self.wait()?;
         let completion = self.completions.pop().expect("a request gives one");
         completion.result.clone().map(|()| completion)
+    }
+
+    /// Finishes the requests of a call that was interrupted. A loss is told only once, so it is kept.
+    fn settle(&mut self) -> Result<()> {
+        self.wait()?;
+        let mut errors = self.completions.drain(..).filter_map(|it| it.result.err());
+        errors.find(|error| error.kind() == ErrorKind::WritesLost).map_or(Ok(()), Err)
     }
 
     fn wait(&mut self) -> Result<()> {

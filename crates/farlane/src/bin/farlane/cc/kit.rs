@@ -13,8 +13,9 @@ use tempfile::NamedTempFile;
 
 use crate::installed;
 
-const HEADER: &str = include_str!("../../../../../../bindings/pool/include/farlane/pool.h");
-const LIBSTDCXX: &str = include_str!("../../../../../../compiler/libstdcxx.cpp");
+// These are links, which `cargo package` follows.
+const HEADER: &str = include_str!("pool.h");
+const LIBSTDCXX: &str = include_str!("libstdcxx.cpp");
 
 const GET_LLVM: &str = "on Debian, run `apt-get install clang-19 llvm-19-dev`";
 
@@ -77,7 +78,7 @@ impl Kit {
         let version = digest((LIBSTDCXX, &self.clang, pass.mtime(), pass.mtime_nsec(), pass.len()));
         self.cached(&format!("libstdcxx-{version:016x}.o"), |draft| {
             let mut clang = self.clang(true);
-            clang.args(["-std=gnu++17", "-O2", "-fPIC", "-c", "-xc++", "-", "-o"]).arg(draft);
+            clang.args(["-std=gnu++20", "-O2", "-fPIC", "-c", "-xc++", "-", "-o"]).arg(draft);
             let clang = clang.env_remove("FARLANE_CC_REPORT").stdin(Stdio::piped()).spawn();
             let mut clang = clang.map_err(|error| self.explain(error))?;
             let source = format!("#line 1 \"/usr/include/libstdc++\"\n{LIBSTDCXX}");

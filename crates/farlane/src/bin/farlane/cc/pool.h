@@ -1,0 +1,1 @@
+../../../../../../bindings/pool/include/farlane/pool.h
