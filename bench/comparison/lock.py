@@ -5,7 +5,8 @@ import os
 import re
 import time
 from base64 import b64encode
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from http.client import HTTPConnection
 from pathlib import Path
 from typing import Any
@@ -24,10 +25,17 @@ def seconds(machine: Machine) -> float:
     return 0.02 if machine.quick else 0.4
 
 
-def redis(machine: Machine) -> Figures:
-    port, client = machine.port(), machine.compiled("redis-locks")
+@contextmanager
+def redis_server(machine: Machine) -> Iterator[str]:
+    port = machine.port()
     server = ["redis-server", "--bind", "127.0.0.1", "--port", port, "--save", ""]
     with machine.serving(server, lambda: machine.is_listening(port)):
+        yield port
+
+
+def redis(machine: Machine) -> Figures:
+    client = machine.compiled("redis-locks")
+    with redis_server(machine) as port:
         script = machine.run(["redis-cli", "-p", port, "SCRIPT", "LOAD", COMPARE_AND_DELETE])
 
         def rate(clients: int, pipeline: int) -> float:

@@ -68,7 +68,7 @@ typedef enum farlane_status {
   // The handle belongs to the parent of this process.
   FARLANE_FORKED = 17,
   // The kernel refused.
-  FARLANE_SYSTEM = 18,
+  FARLANE_SYSTEM_CALL = 18,
 } farlane_status;
 
 // For messages, and for operations on any of the peer's regions.

@@ -80,7 +80,8 @@ fn first<T>(start: *mut T, len: usize) -> Result<*mut T> {
     if len > isize::MAX as usize / size_of::<T>() {
         return Err(Status::Invalid.because("a length is larger than memory; is it negative?"));
     }
-    given(if len == 0 { Some(NonNull::dangling()) } else { NonNull::new(start) }).map(NonNull::as_ptr)
+    given(if len == 0 { Some(NonNull::dangling()) } else { NonNull::new(start) })
+        .map(NonNull::as_ptr)
 }
 
 pub fn time(milliseconds: i64) -> Duration {

@@ -100,7 +100,8 @@ pub extern "C" fn farlane_open(
 ) -> Status {
     give(import, || {
         let place = given(connection)?;
-        let (connection, import) = given(domain)?.0.open(address.get()?, time(timeout))?.into_parts();
+        let (connection, import) =
+            given(domain)?.0.open(address.get()?, time(timeout))?.into_parts();
         place.write(boxed(connection));
         Ok(Box::new(farlane_import(import)))
     })
@@ -108,14 +109,19 @@ pub extern "C" fn farlane_open(
 
 /// "shm", "verbs", "ofi" or "tcp".
 #[unsafe(no_mangle)]
-pub extern "C" fn farlane_connection_lane(connection: Option<&farlane_connection>) -> *const c_char {
+pub extern "C" fn farlane_connection_lane(
+    connection: Option<&farlane_connection>,
+) -> *const c_char {
     connection.map_or(ptr::null(), |it| it.lane.as_ptr())
 }
 
 /// Limits each later call, which otherwise waits for as long as the peer lives. An operation that
 /// times out ends the connection, so that it touches no more memory.
 #[unsafe(no_mangle)]
-pub extern "C" fn farlane_connection_set_timeout(connection: Option<&mut farlane_connection>, timeout: i64) {
+pub extern "C" fn farlane_connection_set_timeout(
+    connection: Option<&mut farlane_connection>,
+    timeout: i64,
+) {
     if let Some(farlane_connection { connection, .. }) = connection {
         connection.set_timeout((timeout >= 0).then(|| time(timeout)));
     }
@@ -167,7 +173,10 @@ pub extern "C" fn farlane_message_free(message: Option<Box<farlane_message>>) {
 
 /// Tells the peer's program a value, after every earlier write has landed.
 #[unsafe(no_mangle)]
-pub extern "C" fn farlane_notify(connection: Option<&mut farlane_connection>, value: u64) -> Status {
+pub extern "C" fn farlane_notify(
+    connection: Option<&mut farlane_connection>,
+    value: u64,
+) -> Status {
     call(|| Ok(given(connection)?.connection.notify(value)?))
 }
 
@@ -225,7 +234,11 @@ fn aim<'a>(
     offset: u64,
 ) -> Result<(&'a mut Connection, &'a Import, u64)> {
     let import = &given(import)?.0;
-    Ok((&mut given(connection)?.connection, import, import.descriptor().base().saturating_add(offset)))
+    Ok((
+        &mut given(connection)?.connection,
+        import,
+        import.descriptor().base().saturating_add(offset),
+    ))
 }
 
 /// Fills the bytes from a region.
@@ -261,7 +274,11 @@ pub unsafe extern "C" fn farlane_write(
 }
 
 fn based(blocks: &[farlane_block], base: u64) -> Vec<Block> {
-    let convert = |it: &farlane_block| Block { local: it.local, remote: base.saturating_add(it.remote), len: it.length };
+    let convert = |it: &farlane_block| Block {
+        local: it.local,
+        remote: base.saturating_add(it.remote),
+        len: it.length,
+    };
     blocks.iter().map(convert).collect()
 }
 

@@ -34,7 +34,9 @@ pub struct farlane_publication {
 
 /// Makes an empty domain.
 #[unsafe(no_mangle)]
-pub extern "C" fn farlane_domain_new(domain: Option<&mut MaybeUninit<Box<farlane_domain>>>) -> Status {
+pub extern "C" fn farlane_domain_new(
+    domain: Option<&mut MaybeUninit<Box<farlane_domain>>>,
+) -> Status {
     give(domain, || Ok(Box::new(farlane_domain(Domain::new()?))))
 }
 
@@ -139,7 +141,9 @@ pub extern "C" fn farlane_publish(
 
 /// What peers should open, with any port of 0 filled in.
 #[unsafe(no_mangle)]
-pub extern "C" fn farlane_publication_address(publication: Option<&farlane_publication>) -> *const c_char {
+pub extern "C" fn farlane_publication_address(
+    publication: Option<&farlane_publication>,
+) -> *const c_char {
     publication.map_or(ptr::null(), |it| it.address.as_ptr())
 }
 

@@ -20,9 +20,15 @@ fn node(address: &farlane_text) -> Result<Node> {
 
 /// Makes a volume of zeros at a node, which on this host is "far:///".
 #[unsafe(no_mangle)]
-pub extern "C" fn farlane_volume_create(address: farlane_text, name: farlane_text, size: u64, flags: u32) -> Status {
+pub extern "C" fn farlane_volume_create(
+    address: farlane_text,
+    name: farlane_text,
+    size: u64,
+    flags: u32,
+) -> Status {
     call(|| {
-        let medium = if only(flags, FARLANE_IN_MEMORY)? == 0 { Medium::File } else { Medium::Memory };
+        let medium =
+            if only(flags, FARLANE_IN_MEMORY)? == 0 { Medium::File } else { Medium::Memory };
         Ok(node(&address)?.create(name.get()?, size, medium).map(drop)?)
     })
 }
@@ -35,7 +41,11 @@ pub extern "C" fn farlane_volume_remove(address: farlane_text, name: farlane_tex
 
 /// From now on, only whoever has opened it with that lock's highest token can change it.
 #[unsafe(no_mangle)]
-pub extern "C" fn farlane_volume_fence(address: farlane_text, name: farlane_text, lock: farlane_text) -> Status {
+pub extern "C" fn farlane_volume_fence(
+    address: farlane_text,
+    name: farlane_text,
+    lock: farlane_text,
+) -> Status {
     call(|| Ok(node(&address)?.fence(name.get()?, lock.get()?).map(drop)?))
 }
 
@@ -86,7 +96,11 @@ pub unsafe extern "C" fn farlane_volume_write(
 
 /// Makes a range read as zeros, and gives its room back.
 #[unsafe(no_mangle)]
-pub extern "C" fn farlane_volume_trim(volume: Option<&mut farlane_volume>, offset: u64, length: u64) -> Status {
+pub extern "C" fn farlane_volume_trim(
+    volume: Option<&mut farlane_volume>,
+    offset: u64,
+    length: u64,
+) -> Status {
     call(|| Ok(given(volume)?.0.trim(offset..offset.saturating_add(length))?))
 }
 

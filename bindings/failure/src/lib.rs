@@ -44,7 +44,7 @@ pub enum Status {
     /// The handle belongs to the parent of this process.
     Forked = 17,
     /// The kernel refused.
-    System = 18,
+    SystemCall = 18,
 }
 
 /// An error of any service.
@@ -69,7 +69,7 @@ impl Status {
 }
 
 fn system(errno: Option<i32>, text: impl Display) -> Failure {
-    Failure { errno: errno.unwrap_or(0), ..Status::System.because(text) }
+    Failure { errno: errno.unwrap_or(0), ..Status::SystemCall.because(text) }
 }
 
 impl From<io::Error> for Failure {

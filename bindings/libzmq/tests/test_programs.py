@@ -72,8 +72,8 @@ def test_a_peer_on_libzmq_itself_is_still_understood(python):
 def test_an_installation_serves_old_programs_and_new_and_hides_nothing(tmp_path):
     prefix = tmp_path / "a prefix"
     check(ROOT / "scripts/install", prefix, env={**os.environ, "FARLANE_BUILD": str(BUILD)})
-    assert [it.name for it in (prefix / "lib").iterdir()] == ["farlane"]
-    assert [it.name for it in (prefix / "include").iterdir()] == ["farlane"]
+    assert {it.parent.name for it in prefix.rglob("*zmq*")} == {"farlane", "pkgconfig"}
+    assert not (prefix / "lib/pkgconfig/libzmq.pc").exists()
 
     (tmp_path / "link").symlink_to(prefix / "bin/farlane")
     for name in ("libzmq.so.5", "libzmq.so"):

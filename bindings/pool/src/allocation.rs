@@ -49,7 +49,8 @@ static SYSTEM: OnceLock<Vec<Range<u64>>> = OnceLock::new();
 
 /// It comes before any pool is entered.
 pub fn prepare() -> Result<()> {
-    const LIBRARIES: [&str; 7] = ["libc.so", "ld-", "libgcc_s.", "libgomp", "libomp", "libdl.", "libfarlane."];
+    const LIBRARIES: [&str; 7] =
+        ["libc.so", "ld-", "libgcc_s.", "libgomp", "libomp", "libdl.", "libfarlane."];
     const FUNCTIONS: [&std::ffi::CStr; 2] =
         [c"__cxa_allocate_exception", c"__cxa_allocate_dependent_exception"];
     let objects = loaded::objects();

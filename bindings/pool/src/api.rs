@@ -82,7 +82,16 @@ fn open(path: &Path, mut flags: u32, kind: Kind) -> *const Place {
         let (path, symbols) =
             (path.display().to_string(), Symbols::bind(&mut image, !has(ANY_PROGRAM))?);
         let (recorded, fleeting, has_complained, has_warned) = Default::default();
-        Place::settle(Open { image, path, flags, symbols, recorded, fleeting, has_complained, has_warned })
+        Place::settle(Open {
+            image,
+            path,
+            flags,
+            symbols,
+            recorded,
+            fleeting,
+            has_complained,
+            has_warned,
+        })
     };
     let report = |failure: Failure| failure.report(&path.display().to_string(), has(QUIET));
     settle().map_err(report).map_or(ptr::null(), ptr::from_ref)
@@ -196,10 +205,13 @@ extern "C" fn farlane_pool_commit(pool: *const Place) -> c_int {
 fn warn(open: &Open, written: &Written) -> bool {
     let Open { image, fleeting, .. } = open;
     let lowest = fleeting.first().map_or(0, |it| it.start);
-    let is_fleeting = |word| (lowest..1 << 48).contains(&word) && fleeting.iter().any(|it| it.contains(&word));
-    let words = written.ranges.iter().flat_map(|it| (it.start..).step_by(8).zip(image.words(it.clone())));
+    let is_fleeting =
+        |word| (lowest..1 << 48).contains(&word) && fleeting.iter().any(|it| it.contains(&word));
+    let words =
+        written.ranges.iter().flat_map(|it| (it.start..).step_by(8).zip(image.words(it.clone())));
     let mut is_occupied = image.occupancy();
-    let found = words.filter(|&(_, &word)| is_fleeting(word)).find(|&(offset, _)| is_occupied(offset));
+    let found =
+        words.filter(|&(_, &word)| is_fleeting(word)).find(|&(offset, _)| is_occupied(offset));
     found.inspect(|(offset, word)| {
         say(format_args!(
             "{}: warning: it keeps {word:#x} at offset {offset:#x}, which looks like a pointer that \

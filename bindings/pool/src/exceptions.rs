@@ -20,7 +20,10 @@ fn original(name: &CStr) -> Constructor {
     unsafe {
         let mut found = libc::dlsym(libc::RTLD_NEXT, name.as_ptr());
         if found.is_null() {
-            found = libc::dlsym(libc::dlopen(c"libstdc++.so.6".as_ptr(), libc::RTLD_LAZY), name.as_ptr());
+            found = libc::dlsym(
+                libc::dlopen(c"libstdc++.so.6".as_ptr(), libc::RTLD_LAZY),
+                name.as_ptr(),
+            );
         }
         std::mem::transmute::<*mut c_void, Option<Constructor>>(found).expect("C++ has its library")
     }

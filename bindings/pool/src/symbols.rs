@@ -77,7 +77,10 @@ impl Symbols {
     /// Notes the symbols that the next commit points at, and gives what that has to write.
     pub fn record(&mut self, image: &mut Image, path: &str) -> Result<Written> {
         let (written, mut new) = (image.written()?, HashMap::default());
-        let words = written.ranges.iter().flat_map(|it| (it.start..).step_by(8).zip(image.words(it.clone())));
+        let words = written
+            .ranges
+            .iter()
+            .flat_map(|it| (it.start..).step_by(8).zip(image.words(it.clone())));
         let mut is_occupied = image.occupancy();
         for (offset, &word) in words {
             let symbol = self.symbol_of(word);

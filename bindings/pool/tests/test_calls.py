@@ -112,5 +112,7 @@ def test_a_pool_lives_beside_the_standard_library_and_others(way, tmp_path):
         flags = ["-O2", "-xc++", "-", "-shared", "-fPIC", "-o", tmp_path / f"lib{name}.so"]
         check(*compiler, *flags, input=text)
     libraries = [tmp_path / "libplain.so", *[tmp_path / "libsame.so"] * (way != "pinned")]
-    program = build(way, "programs/neighbours.cpp", tmp_path / "a", "-Wl,--no-as-needed", *libraries)
+    program = build(
+        way, "programs/neighbours.cpp", tmp_path / "a", "-Wl,--no-as-needed", *libraries
+    )
     assert [check(program, cwd=tmp_path).stderr for _ in range(2)] == ["", ""]

@@ -95,7 +95,7 @@ def test_make_builds_with_it_after_an_installation(flags, tmp_path):
 
 def test_pkg_config_builds_a_pinned_program_after_an_installation(tmp_path):
     check(ROOT / "scripts/install", tmp_path, env={**os.environ, "FARLANE_BUILD": str(BUILD)})
-    search = {**os.environ, "PKG_CONFIG_PATH": f"{tmp_path}/lib/farlane/pkgconfig"}
+    search = {**os.environ, "PKG_CONFIG_PATH": f"{tmp_path}/lib/pkgconfig"}
     flags = check("pkg-config", "--cflags", "--libs", "farlane-pool", env=search).stdout.split()
     check("g++", HERE / "programs/runs.cpp", *flags, cwd=tmp_path)
     assert [check("./a.out", cwd=tmp_path).stdout for _ in range(2)] == ["1\n", "2\n"]

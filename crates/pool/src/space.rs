@@ -102,8 +102,15 @@ impl Mapping {
     /// Adds zeros, in place.
     pub fn grow(&mut self, len: u64) -> Result<(), Errno> {
         let (end, more) = (self.pointer(self.len).cast(), (len - self.len) as usize);
+        let flags = PRIVATE | MapFlags::FIXED_NOREPLACE;
         // SAFETY: this replaces no other mapping.
-        unsafe { mm::mmap_anonymous(end, more, ACCESS, PRIVATE | MapFlags::FIXED_NOREPLACE) }?;
+        let added = unsafe { mm::mmap_anonymous(end, more, ACCESS, flags) }?;
+        // Valgrind and emulators take the address only as a hint.
+        if added != end {
+            // SAFETY: nothing else knows of that mapping.
+            let _ = unsafe { mm::munmap(added, more) };
+            return Err(Errno::EXIST);
+        }
         self.len = len;
         Ok(())
     }

@@ -50,8 +50,11 @@ static INDEX: AtomicPtr<Index> = AtomicPtr::new(ptr::null_mut());
 extern "C" fn farlane_pool_register(table: *const Row) {
     let mut tables = lock(&TABLES);
     let spans: Vec<_> = loaded::objects().iter().map(loaded::Object::span).collect();
-    let libraries = spans[1..].iter().cloned().reduce(|a, b| a.start.min(b.start)..a.end.max(b.end));
-    for ([start, len], span) in HOT.code.iter().zip([spans[0].clone(), libraries.unwrap_or_default()]) {
+    let libraries =
+        spans[1..].iter().cloned().reduce(|a, b| a.start.min(b.start)..a.end.max(b.end));
+    for ([start, len], span) in
+        HOT.code.iter().zip([spans[0].clone(), libraries.unwrap_or_default()])
+    {
         start.store(span.start, Relaxed);
         len.store(span.end - span.start, Relaxed);
     }
@@ -98,7 +101,8 @@ unsafe fn rows<'a>(table: *const Row) -> impl Iterator<Item = &'a Row> {
 fn build() -> &'static Index {
     let (tables, mut found, mut by_address) = (lock(&TABLES), HashMap::default(), Vec::new());
     // SAFETY: a table is there until it is unregistered.
-    for row in tables.iter().flat_map(|&table| unsafe { rows(ptr::with_exposed_provenance(table)) }) {
+    for row in tables.iter().flat_map(|&table| unsafe { rows(ptr::with_exposed_provenance(table)) })
+    {
         // SAFETY: as above.
         let name = unsafe { CStr::from_ptr(row.name) }.to_bytes();
         let symbol = Symbol { address: row.address, size: row.size.clamp(1, OFFSETS), name };
@@ -106,7 +110,8 @@ fn build() -> &'static Index {
         by_address.push((row.address, key));
         // Copies of a literal or of a C++ definition are as good as each other. Any other name that
         // two things have is of no use. A file that only declares one may not know its size.
-        let has_copies = name.starts_with(b"\"") || name.starts_with(b"_Z") && !name.contains(&b' ');
+        let has_copies =
+            name.starts_with(b"\"") || name.starts_with(b"_Z") && !name.contains(&b' ');
         let entry = found.entry(key).or_insert(Some(symbol));
         let same = entry.filter(|it| it.address == symbol.address || has_copies && it.name == name);
         *entry = same.map(|it| Symbol { size: it.size.max(symbol.size), ..it });

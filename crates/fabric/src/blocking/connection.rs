@@ -9,8 +9,8 @@ use crate::counters::{Count, Counters};
 use crate::memory::Span;
 use crate::op::Way;
 use crate::region::{Atomic, Mapped, Route};
-use crate::{Buffer, Completion, Descriptor, Domain, Error, Import, Info, Lane, Local, Message};
 use crate::{Block, Op, Options, Outcome, Rejected, Result};
+use crate::{Buffer, Completion, Descriptor, Domain, Error, Import, Info, Lane, Local, Message};
 
 /// One connection, for messages and for operations on any of the peer's regions. Each call
 /// returns when it is done. Dropping it closes it, and waits for what was sent to go out.
@@ -119,7 +119,12 @@ impl Connection {
     }
 
     /// Fills many blocks of `bytes` at once. See [`Op::read_blocks`].
-    pub fn read_blocks(&mut self, import: &Import, blocks: &[Block], bytes: &mut [u8]) -> Result<()> {
+    pub fn read_blocks(
+        &mut self,
+        import: &Import,
+        blocks: &[Block],
+        bytes: &mut [u8],
+    ) -> Result<()> {
         // SAFETY: the slice is this call's to overwrite, and `run` waits for the completion.
         let local = unsafe { Local::borrowed(Span::of_mut(bytes)) };
         self.finish(Op::read_blocks(local, import, blocks)).map(drop)

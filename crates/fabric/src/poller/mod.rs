@@ -37,9 +37,9 @@ use idle::Spinner;
 use rustix::event::epoll::EventFlags;
 use watchdog::{AWAY, Watchdog};
 
-use crate::interrupt;
 use crate::counters::Counters;
 use crate::error::During;
+use crate::interrupt;
 use crate::setup::{Channel, Dialer, Listening, Policy};
 use crate::sys::fork::Generation;
 use crate::sys::reactor::{Alarm, Flag, Reactor, Token};
@@ -236,7 +236,8 @@ impl Poller {
         }
         engine.poll(events, interrupt::shorten(timeout), &mut self.spinner, &self.shared.asleep);
         drop(engine);
-        let is_stopped = events.0.is_empty() && timeout != Some(Duration::ZERO) && interrupt::is_asked();
+        let is_stopped =
+            events.0.is_empty() && timeout != Some(Duration::ZERO) && interrupt::is_asked();
         if is_stopped { Err(Error::Cancelled) } else { Ok(()) }
     }
 

@@ -122,9 +122,13 @@ impl Backing {
     /// The file that a trusted peer with these rights may map, if there is one.
     pub fn file(&self, rights: Rights) -> Option<BorrowedFd<'_>> {
         match &self.source {
-            Source::Mapped { file: Some(file), read_only: Some(copy), .. } if !rights.lets_peers_change() => {
+            Source::Mapped { file: Some(file), read_only: Some(copy), .. }
+                if !rights.lets_peers_change() =>
+            {
                 // The mode keeps another user from opening it again to write.
-                let reopen = || fs::fchmod(file, Mode::RUSR).ok().and_then(|()| reopen_read_only(file.as_fd()));
+                let reopen = || {
+                    fs::fchmod(file, Mode::RUSR).ok().and_then(|()| reopen_read_only(file.as_fd()))
+                };
                 copy.get_or_init(reopen).as_ref().map(AsFd::as_fd)
             }
             Source::Mapped { file, .. } => file.as_ref().map(AsFd::as_fd),

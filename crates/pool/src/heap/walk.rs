@@ -62,12 +62,19 @@ pub fn free_pages(memory: &Mapping) -> Result<Vec<Range<u64>>> {
 /// look, the offset is in a large block, and the free ones of those are listed.
 pub fn occupancy(memory: &Mapping) -> impl FnMut(u64) -> bool {
     const FARTHEST: u64 = 4 * PAGE;
-    let (mut known, free) = ((0..0, false), LazyCell::new(|| free_pages(memory).unwrap_or_default()));
+    let (mut known, free) =
+        ((0..0, false), LazyCell::new(|| free_pages(memory).unwrap_or_default()));
     move |offset| {
         if !known.0.contains(&offset) {
-            let is_marked = |&at: &u64| at >= FIRST && memory.word(at - HEADER).is_ok_and(|it| it >> 48 == mark(at) >> 48);
+            let is_marked = |&at: &u64| {
+                at >= FIRST && memory.word(at - HEADER).is_ok_and(|it| it >> 48 == mark(at) >> 48)
+            };
             let places = (offset.saturating_sub(FARTHEST) / ALIGN..=offset / ALIGN).rev();
-            known = match places.map(|it| it * ALIGN).filter(is_marked).find_map(|at| Block::read(memory, at).ok()) {
+            known = match places
+                .map(|it| it * ALIGN)
+                .filter(is_marked)
+                .find_map(|at| Block::read(memory, at).ok())
+            {
                 Some(block) if offset < block.next() => (block.at..block.next(), !block.is_free()),
                 _ if !(FIRST..end(memory).unwrap_or(0)).contains(&offset) => return false,
                 _ => {

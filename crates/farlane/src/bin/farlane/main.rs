@@ -11,6 +11,7 @@ mod flags;
 mod guest;
 mod installed;
 mod lock;
+mod manual;
 mod mq;
 mod output;
 mod pool;
@@ -97,6 +98,11 @@ enum Command {
     Stat(stat::Flags),
     /// A target, a bridge and an initiator that take DOCA's flags; see `farlane store -h`
     Store,
+    /// Print a script that has a shell complete this command's words
+    Completions { shell: clap_complete::Shell },
+    /// Write the man pages into a directory
+    #[command(hide = true)]
+    Manual { directory: PathBuf },
 }
 
 /// A mistake in the command line that parsing could not see.
@@ -248,6 +254,8 @@ fn run(Flags { command, json, auth, verbose }: Flags) -> anyhow::Result<()> {
         Command::Bench(suite) => bench::run(suite, output),
         Command::Doctor(flags) => doctor::run(*flags, output),
         Command::Stat(flags) => stat::run(flags, output),
+        Command::Completions { shell } => manual::completions(shell),
+        Command::Manual { directory } => manual::pages(&directory),
         Command::Store | Command::Cc | Command::Cxx => {
             Err(Misuse("put this command before every flag".into()).into())
         }

@@ -30,7 +30,7 @@ const CHANNEL: &str = "storage_zero_copy_comch";
 #[derive(Parser)]
 #[command(name = "farlane store", bin_name = "farlane store", version, propagate_version = true)]
 #[command(disable_version_flag = true, args_override_self = true)]
-struct Flags {
+pub struct Flags {
     /// Print the version
     #[arg(short, long, global = true, action = ArgAction::Version)]
     version: (),

@@ -64,6 +64,7 @@ const TRIALS: &[(Figures, Trial)] = &[
         &[("brought_write_bandwidth", "GB/s"), ("brought_read_bandwidth", "GB/s")],
         transfers::brought,
     ),
+    (&[("write_bandwidth_64m", "GB/s"), ("read_bandwidth_64m", "GB/s")], transfers::array),
     (&[("message_bandwidth_1m", "GB/s")], messages::bandwidth),
     (&[("consumed_message_bandwidth", "GB/s")], messages::consumed_bandwidth),
     (

@@ -61,20 +61,24 @@ pub fn read_and_atomic_latency(leader: &mut Leader) -> Result<Vec<f64>> {
 }
 
 pub fn allocated(leader: &mut Leader) -> Result<Vec<f64>> {
-    there_and_back(leader, false)
+    there_and_back(leader, MIB, false)
+}
+
+pub fn array(leader: &mut Leader) -> Result<Vec<f64>> {
+    there_and_back(leader, 64 * MIB, false)
 }
 
 pub fn brought(leader: &mut Leader) -> Result<Vec<f64>> {
-    there_and_back(leader, true)
+    there_and_back(leader, MIB, true)
 }
 
 /// Writes a pattern over and over, then reads it over and over into cleared memory.
-fn there_and_back(leader: &mut Leader, brought: bool) -> Result<Vec<f64>> {
-    let (import, mut local) = offer(leader, MIB, brought)?;
+fn there_and_back(leader: &mut Leader, len: usize, brought: bool) -> Result<Vec<f64>> {
+    let ((import, mut local), count) = (offer(leader, len, brought)?, 100 * MIB / len);
     fill(bytes(&mut local), 0);
-    let write = bandwidth(leader, MIB, 100, || Op::write(local.local_key(), &import, 0))?;
+    let write = bandwidth(leader, len, count, || Op::write(local.local_key(), &import, 0))?;
     bytes(&mut local).fill(0);
-    let read = bandwidth(leader, MIB, 100, || Op::read(local.local_key(), &import, 0))?;
+    let read = bandwidth(leader, len, count, || Op::read(local.local_key(), &import, 0))?;
     check(bytes(&mut local), 0)?;
     leader.stop()?;
     Ok(vec![write, read])
