@@ -106,7 +106,8 @@ def test_readers_and_snapshots_see_whole_commits_while_a_writer_goes_on(ledger, 
 
 def test_a_pool_lives_beside_the_standard_library_and_others(way, tmp_path):
     """One of them is built without the pass, and another has the same literal."""
-    plain = "#include <map>\nint sum(int n) { std::map<int, int> m; while (n) m[n--]; return m.size(); }"
+    plain = """#include <map>
+        int sum(int n) { std::map<int, int> m; while (n) m[n--]; return m.size(); }"""
     literal = 'const char *other() { return "a literal"; }'
     for compiler, name, text in [(["g++"], "plain", plain), ([FARLANE, "c++"], "same", literal)]:
         flags = ["-O2", "-xc++", "-", "-shared", "-fPIC", "-o", tmp_path / f"lib{name}.so"]

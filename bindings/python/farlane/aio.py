@@ -44,9 +44,7 @@ async def call(function: Callable[_P, _T], /, *args: _P.args, **kwargs: _P.kwarg
         while not done.done():
             with suppress(asyncio.CancelledError):
                 await asyncio.wait([done])
-        # A lock that was granted meanwhile is released as its guard is collected.
         done.exception()
-        del done
         raise
     return done.result()
 
@@ -135,11 +133,14 @@ async def open(where: str | Descriptor, timeout: float | None = 10.0) -> Remote:
 @asynccontextmanager
 async def acquire(locks: _native.Locks, name: str, **options: Any) -> AsyncIterator[Guard]:
     """Holds a lock for an `async with`. The options are those of `Locks.acquire`."""
-    guard = await call(locks.acquire, name, **options)
+    # It may be granted just as the task is cancelled.
+    granted: list[Guard] = []
     try:
-        yield guard
+        await call(lambda: granted.append(locks.acquire(name, **options)))
+        yield granted[0]
     finally:
-        await call(guard.release)
+        for guard in granted:
+            await call(guard.release)
 
 
 class Socket(_Closing):

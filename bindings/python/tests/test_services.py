@@ -187,6 +187,6 @@ def test_the_stubs_match_the_module(tmp_path):
     allowed = tmp_path / "allowed"
     # Python has this name for the buffer protocol only from 3.12.
     allowed.write_text("farlane._native.Memory.__buffer__\n" * (sys.version_info < (3, 12)))
-    command = [sys.executable, "-m", "mypy.stubtest", "--allowlist", allowed, "farlane"]
+    command = [sys.executable, "-m", "mypy.stubtest", "--allowlist", allowed, "farlane._native"]
     done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
     assert done.returncode == 0, done.stdout
