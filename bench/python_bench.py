@@ -252,4 +252,4 @@ def measure(test: str, seconds: float, port: int) -> float:
 if __name__ == "__main__":
     if len(sys.argv) not in (3, 4) or sys.argv[1] not in [*WAYS, "read", "lock", "redis"]:
         sys.exit(__doc__)
-    print(measure(sys.argv[1], float(sys.argv[2]), int([*sys.argv, "0"][3])))
+    print(measure(sys.argv[1], float(sys.argv[2]), int([*sys.argv, "0"][3])), flush=True)

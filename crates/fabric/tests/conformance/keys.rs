@@ -10,6 +10,7 @@ cases![
     bad_ranges_change_nothing,
     one_bad_block_refuses_all,
     windows_are_narrower,
+    an_alias_has_its_own_rights_and_life,
     keys_keep_to_their_domain,
     forged_descriptors_gain_nothing,
     a_descriptor_from_before_a_restart_is_stale,
@@ -140,6 +141,24 @@ fn windows_are_narrower(test: &Test) {
     end.offer(&window);
     peer.finish();
     assert_eq!(contents(&region), [[0; 100], [1; 100], [0; 100]].concat());
+}
+
+fn an_alias_has_its_own_rights_and_life(test: &Test) {
+    let (peer, mut end) = test.pair(|_, end| {
+        let (alias, revoked) = (end.take(), end.descriptor());
+        assert_eq!(end.read(&alias, 0, 6).unwrap(), b"shared");
+        refused!(end.connection.write(&alias, 0, b"no"), Error::Denied(Rights::REMOTE_WRITE));
+        refused!(end.connection.import(&revoked), Error::Revoked);
+    });
+    let rights = Rights::REMOTE_READ | Rights::REMOTE_WRITE;
+    let [region, _] = both_routes(&Domain::new().unwrap(), b"shared", rights);
+    refused!(region.alias(&end.domain, Rights::all()), Error::Denied(_));
+    let alias = region.alias(&end.domain, Rights::REMOTE_READ).unwrap();
+    let revoked = Descriptor::from(&region.alias(&end.domain, rights).unwrap());
+    region.revoke();
+    end.offer(&alias);
+    end.offer(revoked);
+    peer.finish();
 }
 
 fn keys_keep_to_their_domain(test: &Test) {

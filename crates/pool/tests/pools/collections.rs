@@ -125,3 +125,21 @@ fn a_full_pool_loses_nothing_and_has_room_after_a_removal() {
     pool.commit().unwrap();
     assert_eq!(check(&place.path).and(info(&place.path)).unwrap().size, 1 << 20);
 }
+
+#[test]
+fn a_vector_of_zeros_shows_nothing_of_what_was_freed() {
+    let place = Place::new();
+    let mut pool = place.writer();
+    for len in [0, 3, 500, 100_000] {
+        for _ in 0..2 {
+            let vector = Vector::<u64>::zeros(&mut pool, len).unwrap();
+            assert_eq!(*vector.items(&pool).unwrap(), vec![0; len as usize]);
+            vector.items_mut(&mut pool).unwrap().fill(u64::MAX);
+            pool.commit().unwrap();
+            vector.free(&mut pool).unwrap();
+        }
+    }
+    Vector::<u64>::zeros(&mut pool, u64::MAX).unwrap_err();
+    pool.commit().unwrap();
+    assert_eq!(check(&place.path).unwrap().objects, 0);
+}

@@ -2,7 +2,7 @@
 
 use std::thread;
 
-use farlane_pool::{Error, Options, Pool, check, snapshot};
+use farlane_pool::{Error, Options, Pool, Source, check, snapshot};
 
 use crate::{Place, commit_words, count_words};
 
@@ -17,6 +17,23 @@ fn a_second_writer_is_refused_or_waits() {
         drop(first);
         assert_eq!(count_words(&second.join().unwrap()).unwrap(), Some(5));
     });
+}
+
+#[test]
+fn a_writer_that_stops_keeps_what_it_saw_and_lets_another_in() {
+    let place = Place::new();
+    let mut first = place.writer();
+    commit_words(&mut first, 2000);
+    first.set_root("uncommitted", 1, 7u8).unwrap();
+    first.stop_writing().unwrap();
+    assert!(matches!(first.commit(), Err(Error::ReadOnly)));
+
+    let mut second = place.writer();
+    assert_eq!(second.root::<u8>("uncommitted", 1).unwrap(), None);
+    commit_words(&mut second, 40_000);
+    drop(second);
+    assert_eq!(count_words(&first).unwrap(), Some(2000));
+    assert_eq!(first.root::<u8>("uncommitted", 1).unwrap(), Some(7));
 }
 
 #[test]
