@@ -253,3 +253,8 @@ if __name__ == "__main__":
     if len(sys.argv) not in (3, 4) or sys.argv[1] not in [*WAYS, "read", "lock", "redis"]:
         sys.exit(__doc__)
     print(measure(sys.argv[1], float(sys.argv[2]), int([*sys.argv, "0"][3])), flush=True)
+    for owner in multiprocessing.active_children():
+        owner.kill()
+        owner.join()
+    # NIXL fails when the interpreter takes it apart.
+    os._exit(0)

@@ -19,8 +19,10 @@ import farlane
 DTYPES = {
     "BOOL": "bool",
     "BF16": "bfloat16",
+    "C64": "complex64",
     "F8_E4M3": "float8_e4m3fn",
-    "F8_E5M2": "float8_e5m2",
+    "F8_E8M0": "float8_e8m0fnu",
+    **{f"F8_{it}": f"float8_{it.lower()}" for it in ("E5M2", "E4M3FNUZ", "E5M2FNUZ")},
     **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
     **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
     **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
@@ -34,9 +36,10 @@ def shards(model: Path) -> dict[str, Path]:
         return {model.name: model}
     index = model / "model.safetensors.index.json"
     if index.exists():
-        return {
-            name: model / name for name in json.loads(index.read_bytes())["weight_map"].values()
-        }
+        names = json.loads(index.read_bytes())["weight_map"].values()
+        if any(Path(name).name != name for name in names):
+            raise ValueError(f"{index} names a file in another folder; move that beside it")
+        return {name: model / name for name in names}
     if found := {path.name: path for path in model.glob("*.safetensors")}:
         return found
     raise ValueError(f"{model} is no safetensors file, nor a folder of them")
@@ -68,9 +71,18 @@ def load_shard(shard: farlane.Remote) -> dict[str, NDArray[Any]]:
         memory, places = np.empty(rooms.sum(), np.uint8), rooms.cumsum() - rooms
         shard.read_blocks(memory, places, offsets, sizes)
     return {
-        name: farlane.view(memory[place : place + size], DTYPES[it["dtype"]], it["shape"])
+        name: tensor(memory[place : place + size], it["dtype"], it["shape"])
         for (name, it), place, size in zip(entries.items(), places, sizes, strict=True)
     }
+
+
+def tensor(data: NDArray[np.uint8], dtype: str, shape: list[int]) -> NDArray[Any]:
+    if dtype not in DTYPES:
+        raise ValueError(f"NumPy has no type for tensors of {dtype}")
+    array = farlane.view(data, DTYPES[dtype], shape)
+    if array.nbytes != data.nbytes:
+        raise ValueError(f"a shard is damaged: {shape} of {dtype} has {data.nbytes} bytes")
+    return array
 
 
 def main() -> None:

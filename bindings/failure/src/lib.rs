@@ -69,7 +69,10 @@ impl Status {
 }
 
 fn system(errno: Option<i32>, text: impl Display) -> Failure {
-    Failure { errno: errno.unwrap_or(0), ..Status::SystemCall.because(text) }
+    let errno = errno.unwrap_or(0);
+    let is_missing = io::Error::from_raw_os_error(errno).kind() == io::ErrorKind::NotFound;
+    let status = if is_missing { Status::NotFound } else { Status::SystemCall };
+    Failure { errno, ..status.because(text) }
 }
 
 impl From<io::Error> for Failure {

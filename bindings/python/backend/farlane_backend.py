@@ -1,4 +1,4 @@
-"""Builds the wheel with maturin, and first the command and the libraries that it brings.
+"""Builds the wheel with maturin, and first the command and the library that it brings.
 
 Two of pip's --config-settings are known: `profile` is cargo's, and `manylinux=2_28` builds for
 that old a C library, with zig.
@@ -18,11 +18,8 @@ import maturin
 Settings = dict[str, str] | None
 
 DATA = Path("bindings/python/farlane.data")
-PLACES = {
-    "farlane": "scripts",
-    "libzmq.so": "data/lib/farlane",
-    "libfarlane_pool.so": "data/lib/farlane",
-}
+PLACES = {"farlane": "scripts", "libzmq.so": "data/lib/farlane"}
+IN_THE_WHEEL = ["Summary", "Description", "Classifier", "Requires-Python", "Requires-Dist"]
 
 
 def _stage(settings: Settings) -> dict[str, list[str]]:
@@ -70,7 +67,8 @@ def build_sdist(sdist_directory: str, config_settings: Settings = None) -> str:
     version = tomllib.loads(Path("Cargo.toml").read_text())["workspace"]["package"]["version"]
     name = f"farlane-{version}"
     archive = Path(sdist_directory, f"{name}.tar.gz").resolve()
-    information = f"PKG-INFO:Metadata-Version: 2.1\nName: farlane\nVersion: {version}\n"
+    information = f"PKG-INFO:Metadata-Version: 2.2\nName: farlane\nVersion: {version}\n"
+    information += "".join(f"Dynamic: {field}\n" for field in IN_THE_WHEEL)
     flags = [f"--prefix={name}/", f"--add-virtual-file={name}/{information}", f"--output={archive}"]
     subprocess.run(["git", "archive", *flags, "HEAD"], check=True)
     return archive.name

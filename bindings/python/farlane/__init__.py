@@ -14,9 +14,7 @@ Times are in seconds, and None has no end. Every call that waits releases the GI
 Ctrl-C. `farlane.aio` has the same for asyncio.
 """
 
-import atexit
-
-from . import _native
+from . import _exit, _native
 from ._arrays import Data, Tensor, view, zeros
 from ._native import Guard, Locks, Node, Socket, curve_keypair, poll
 from ._pool import Pool
@@ -86,4 +84,4 @@ __all__ = [
     "zeros",
 ]
 
-atexit.register(_native.close_sockets)
+_exit.watch()

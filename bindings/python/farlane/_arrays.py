@@ -26,13 +26,25 @@ Data: TypeAlias = _Buffer | _Exporter
 Array: TypeAlias = NDArray[Any]
 Shape: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
 
+# DLPack's, for the types that NumPy does not export.
+_TYPE_CODES = {
+    "bfloat16": 4,
+    "float8_e4m3fn": 10,
+    "float8_e4m3fnuz": 11,
+    "float8_e5m2": 12,
+    "float8_e5m2fnuz": 13,
+    "float8_e8m0fnu": 14,
+}
+
 
 def as_dtype(dtype: DTypeLike) -> np.dtype[Any]:
-    if isinstance(dtype, str) and dtype.startswith(("bfloat", "float8_")):
+    if isinstance(dtype, str) and dtype not in np.sctypeDict:
         import ml_dtypes  # noqa: F401 - it teaches NumPy these names
     found = np.dtype(dtype)
     if found.hasobject or found.itemsize == 0:
         raise InvalidError(f"items of {found} have no bytes of their own; use a type of fixed size")
+    if found.shape:
+        raise InvalidError(f"items of {found} are arrays; put {found.shape} in the shape instead")
     return found
 
 
@@ -63,7 +75,7 @@ def zeros(shape: Shape, dtype: DTypeLike = "float64") -> Array:
 
 
 class Tensor:
-    """An array for any library's `from_dlpack`, with no copy. Unlike NumPy, it has bfloat16."""
+    """An array for any library's `from_dlpack`, with no copy. It has bfloat16 and float8 too."""
 
     def __init__(self, array: Array) -> None:
         self._array = array
@@ -72,8 +84,9 @@ class Tensor:
         return self._array.__dlpack_device__()
 
     def __dlpack__(self, **options: Any) -> object:
-        if self._array.dtype.name != "bfloat16":
+        code = _TYPE_CODES.get(self._array.dtype.name)
+        if code is None:
             return self._array.__dlpack__(**options)
-        capsule = self._array.view(np.uint16).__dlpack__(**options)
-        _native.mark_bfloat(capsule)
+        capsule = self._array.view(f"u{self._array.itemsize}").__dlpack__(**options)
+        _native.set_type_code(capsule, code)
         return capsule

@@ -24,8 +24,8 @@ __all__ = [
     "bytes_of",
     "close_sockets",
     "curve_keypair",
-    "mark_bfloat",
     "poll",
+    "set_type_code",
 ]
 
 VERSION: str
@@ -41,7 +41,7 @@ class Memory:
 
 def allocate(size: int) -> Memory: ...
 def bytes_of(data: Data) -> Memory: ...
-def mark_bfloat(capsule: object) -> None: ...
+def set_type_code(capsule: object, code: int) -> None: ...
 
 @final
 class Publication:
@@ -132,6 +132,7 @@ def close_sockets() -> None: ...
 @final
 class Volume:
     def __new__(cls, address: str, token: int | None, timeout: float | None) -> Self: ...
+    def check(self) -> None: ...
     @property
     def size(self) -> int: ...
     @property

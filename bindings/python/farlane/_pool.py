@@ -4,7 +4,7 @@ import ast
 import math
 from collections.abc import Iterator, MutableMapping
 from os import PathLike
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.lib.format import descr_to_dtype, dtype_to_descr
@@ -13,6 +13,10 @@ from numpy.typing import ArrayLike, DTypeLike
 from . import _arrays, _native
 from ._arrays import Array, Shape
 from .errors import InvalidError
+
+
+def _dtype(described: Any) -> np.dtype[Any]:
+    return _arrays.as_dtype(described if isinstance(described, str) else descr_to_dtype(described))
 
 
 class Pool(MutableMapping[str, Array]):
@@ -42,6 +46,8 @@ class Pool(MutableMapping[str, Array]):
         dtype = _arrays.as_dtype(dtype)
         # NumPy's own description knows the types of ml_dtypes only as bytes.
         described = dtype.name if dtype.isbuiltin == 2 else dtype_to_descr(dtype)
+        if _dtype(described) != dtype:
+            raise InvalidError(f"a pool cannot record {dtype}; keep each field as an array")
         self._native.create(name, repr((described, shape)), math.prod(shape) * dtype.itemsize)
 
     def __getitem__(self, name: str) -> Array:
@@ -49,8 +55,7 @@ class Pool(MutableMapping[str, Array]):
         if found is None:
             raise KeyError(name)
         described, shape = ast.literal_eval(found[0])
-        dtype = described if isinstance(described, str) else descr_to_dtype(described)
-        return _arrays.view(found[1], dtype, shape)
+        return _arrays.view(found[1], _dtype(described), shape)
 
     def __setitem__(self, name: str, value: ArrayLike) -> None:
         """Copies it in: in place, if the shape and the type stay the same."""

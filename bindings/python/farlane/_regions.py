@@ -61,9 +61,6 @@ def publish(
     mapping of names is published as a `catalog`. The address "far:///" makes up a name.
     """
     items = list(data.values()) if isinstance(data, Mapping) else [data]
-    for item in items:
-        if isinstance(item, np.ndarray):
-            _arrays.as_dtype(item.dtype)
 
     def listed(keys: list[str]) -> bytes:
         assert isinstance(data, Mapping)

@@ -1,7 +1,10 @@
 """A volume as a file."""
 
 import io
+import operator
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from . import _native
@@ -25,7 +28,7 @@ class Volume(io.RawIOBase):
     ) -> None:
         self._native = _native.Volume(address, token, timeout)
         self._position = 0
-        self._turn = threading.RLock()
+        self._lock = threading.RLock()
         self.name = address
         self.size = self._native.size
         self.lane = self._native.lane
@@ -40,7 +43,8 @@ class Volume(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = io.SEEK_SET, /) -> int:
-        with self._turn:
+        offset = operator.index(offset)
+        with self._turn():
             starts = {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self.size}
             if whence not in starts or starts[whence] + offset < 0:
                 raise InvalidError(f"there is no position {offset} from whence {whence}")
@@ -48,7 +52,7 @@ class Volume(io.RawIOBase):
             return self._position
 
     def readinto(self, out: Any, /) -> int:
-        with self._turn:
+        with self._turn():
             count = self.read_at(self._position, out)
             self._position += count
             return count
@@ -61,13 +65,14 @@ class Volume(io.RawIOBase):
         return self.read()
 
     def write(self, data: Any, /) -> int:
-        with self._turn:
+        with self._turn():
             count = self.write_at(self._position, data)
             self._position += count
             return count
 
     def read_at(self, offset: int, out: Data) -> int:
         """Fills `out`, or as much as there is before the end, and gives that count."""
+        offset = operator.index(offset)
         view = memoryview(_native.bytes_of(out))[: max(self.size - offset, 0)]
         if view.readonly:
             raise InvalidError("the buffer is read-only; give one that can be written")
@@ -80,10 +85,10 @@ class Volume(io.RawIOBase):
 
     def write_at(self, offset: int, data: Data) -> int:
         """Writes all of `data`, or if it passes the end, none. It is durable after `flush`."""
-        view = memoryview(_native.bytes_of(data))
+        offset, view = operator.index(offset), memoryview(_native.bytes_of(data))
         if offset + len(view) > self.size:
             raise FullError(f"{len(view)} bytes at {offset} pass the volume's end; resize it")
-        with self._turn:
+        with self._turn():
             for at, part, is_whole in self._parts(offset, view):
                 whole = part if is_whole else self._sector(at)
                 if not is_whole:
@@ -94,14 +99,14 @@ class Volume(io.RawIOBase):
 
     def trim(self, offset: int, size: int) -> None:
         """Makes whole sectors read as zeros, and gives their room back."""
-        with self._turn:
+        with self._turn():
             self._has_written = True
             self._native.trim(offset, size)
 
     def flush(self) -> None:
         """Makes every earlier write durable. Closing does this too."""
-        with self._turn:
-            if self._has_written:
+        if self._has_written:
+            with self._turn():
                 self._native.flush()
                 self._has_written = False
 
@@ -111,6 +116,16 @@ class Volume(io.RawIOBase):
                 super().close()
             finally:
                 self._native.close()
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        """A wait for the lock ends as any other does, by closing or cancelling."""
+        while not self._lock.acquire(timeout=0.05):
+            self._native.check()
+        try:
+            yield
+        finally:
+            self._lock.release()
 
     def _parts(self, offset: int, view: memoryview) -> list[tuple[int, memoryview, bool]]:
         """The part in its first sector, the whole sectors, and the part in its last."""

@@ -9,7 +9,7 @@ import os
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from functools import cache, partial
 from typing import Any, ParamSpec, Self, TypeVar
 
@@ -66,13 +66,15 @@ class Publication(_Closing):
     def __init__(self, blocking: _regions.Publication) -> None:
         self._blocking = blocking
         self._values: deque[int] = deque()
+        self._turn = asyncio.Lock()
         self.address, self.descriptor = blocking.address, blocking.descriptor
 
     async def wait(self) -> int:
         """A notification that comes as this is cancelled is kept for the next call."""
-        while not self._values:
-            await call(lambda: self._values.append(self._blocking.wait()))
-        return self._values.popleft()
+        async with self._turn:
+            if not self._values:
+                await call(lambda: self._values.append(self._blocking.wait()))
+            return self._values.popleft()
 
     async def close(self) -> None:
         await call(self._blocking.close)
@@ -135,12 +137,15 @@ async def acquire(locks: _native.Locks, name: str, **options: Any) -> AsyncItera
     """Holds a lock for an `async with`. The options are those of `Locks.acquire`."""
     # It may be granted just as the task is cancelled.
     granted: list[Guard] = []
-    try:
+    async with AsyncExitStack() as stack:
+
+        @stack.push_async_exit
+        async def release(*exception: object) -> None:
+            for guard in granted:
+                await call(guard.__exit__, *exception)
+
         await call(lambda: granted.append(locks.acquire(name, **options)))
         yield granted[0]
-    finally:
-        for guard in granted:
-            await call(guard.release)
 
 
 class Socket(_Closing):
@@ -174,6 +179,9 @@ class Socket(_Closing):
         return await self._when_ready(False, partial(self.blocking.wait_for_subscribers, count, 0))
 
     async def close(self) -> None:
+        await self.__aexit__()
+
+    async def __aexit__(self, *exception: object) -> None:
         if self._waiters:
             asyncio.get_running_loop().remove_reader(self._descriptor)
         for waiter in self._waiters:
@@ -181,7 +189,7 @@ class Socket(_Closing):
                 waiter.set_exception(ClosedError("the socket was closed during the call"))
         self._waiters.clear()
         self._descriptor = -1
-        await call(self.blocking.close)
+        await call(self.blocking.__exit__, *exception)
 
     async def _when_ready(self, sends: bool, attempt: Callable[[], _T]) -> _T:
         while True:

@@ -66,6 +66,18 @@ pub fn not_contiguous() -> PyErr {
     ))
 }
 
+/// The bytes of such an array are addresses, which must be neither overwritten nor sent.
+fn refuse_objects(array: &Bound<PyAny>) -> PyResult<()> {
+    let py = array.py();
+    let Some(dtype) = array.getattr_opt(intern!(py, "dtype"))? else { return Ok(()) };
+    match dtype.getattr_opt(intern!(py, "hasobject"))? {
+        Some(has) if has.is_truthy()? => Err(raise(Status::Invalid.because(format_args!(
+            "items of {dtype} have no bytes of their own; use a type of fixed size"
+        )))),
+        _ => Ok(()),
+    }
+}
+
 impl Bytes {
     #[inline]
     pub fn of(object: &Bound<PyAny>) -> PyResult<Self> {
@@ -91,7 +103,9 @@ impl Bytes {
             }
             let view = view.assume_init();
             let span = Span::new(view.buf.cast(), view.len as usize, view.readonly == 0);
-            Ok(Self { span, keeper: Keeper::Buffer(view) })
+            let may_have_objects = view.itemsize as usize >= size_of::<usize>();
+            let bytes = Self { span, keeper: Keeper::Buffer(view) };
+            if may_have_objects { refuse_objects(object).map(|()| bytes) } else { Ok(bytes) }
         }
     }
 

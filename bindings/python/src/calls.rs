@@ -1,6 +1,6 @@
 //! Runs work without the GIL, so that a signal or a cancelled task can still end it.
 
-use std::cell::{OnceCell, RefCell};
+use std::cell::{Cell, OnceCell, RefCell};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -8,9 +8,17 @@ use std::time::{Duration, Instant};
 
 use farlane_fabric::parts;
 use farlane_failure::{Failure, Result, Status};
+use pyo3::exceptions::{PyException, PySystemExit};
 use pyo3::prelude::*;
+use pyo3::types::PyTuple;
 
-thread_local!(static CANCELLED: RefCell<Option<Arc<AtomicBool>>> = const { RefCell::new(None) });
+thread_local! {
+    static CANCELLED: RefCell<Option<Arc<AtomicBool>>> = const { RefCell::new(None) };
+    static IN_HANDLER: Cell<bool> = const { Cell::new(false) };
+}
+
+/// From then on, a wait that is ended by closing ends its thread in silence.
+pub static IS_EXITING: AtomicBool = AtomicBool::new(false);
 
 /// The exception in `farlane.errors` that has the name of its status.
 pub fn raise(failure: impl Into<Failure>) -> PyErr {
@@ -21,6 +29,30 @@ pub fn raise(failure: impl Into<Failure>) -> PyErr {
             .map(PyErr::from_value)
     };
     Python::attach(make).unwrap_or_else(|error| error)
+}
+
+fn run_handlers(py: Python) -> Option<PyErr> {
+    let (outer, raised) = (IN_HANDLER.replace(true), py.check_signals().err());
+    IN_HANDLER.set(outer);
+    raised
+}
+
+/// Whether a signal handler is running above one of this thread's calls.
+pub fn is_in_handler() -> bool {
+    IN_HANDLER.get()
+}
+
+/// Ends a `with`. A failure to close does not replace the exception in flight, but is noted on it.
+#[inline]
+pub fn leave(arguments: &Bound<PyTuple>, closed: PyResult<()>) -> PyResult<()> {
+    let Err(failure) = closed else { return Ok(()) };
+    let (py, exception) = (arguments.py(), arguments.get_item(1).ok());
+    match exception.filter(|it| !it.is_none() && !it.is_instance_of::<PySystemExit>()) {
+        Some(exception) if failure.is_instance_of::<PyException>(py) => {
+            exception.call_method1("add_note", (failure.to_string(),)).map(drop)
+        }
+        _ => Err(failure),
+    }
 }
 
 /// `is_closed` gives one more reason to stop.
@@ -35,10 +67,11 @@ pub fn blocking_unless<T: Send>(
         let find = || match is_closed()
             || CANCELLED.with_borrow(|it| it.as_ref().is_some_and(|it| it.load(Relaxed)))
         {
+            true if IS_EXITING.load(Relaxed) => Some(PySystemExit::new_err(())),
             true => {
                 Some(raise(Status::Closed.because("it was closed or cancelled during the call")))
             }
-            false => Python::try_attach(|py| py.check_signals().err()).flatten(),
+            false => Python::try_attach(run_handlers).flatten(),
         };
         let stops = || reason.get().is_some() || find().map(|it| reason.set(it)).is_some();
         (parts::watched(&stops, work), reason.into_inner())

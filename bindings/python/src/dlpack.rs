@@ -14,7 +14,6 @@ use crate::calls::raise;
 
 /// The CPU's memory, and that which CUDA or ROCm has pinned there.
 const HOST: [i32; 3] = [1, 3, 11];
-const BFLOAT: u8 = 4;
 const READ_ONLY: u64 = 1;
 const IS_COPIED: u64 = 2;
 
@@ -95,13 +94,16 @@ pub fn borrow<'py>(object: &Bound<'py, PyAny>) -> PyResult<(Span, Bound<'py, PyA
         count *= len;
     }
     let len = (count as usize * usize::from(tensor.bits) * usize::from(tensor.lanes)).div_ceil(8);
+    if tensor.data.is_null() && len > 0 {
+        return Err(raise(Status::Invalid.because("the tensor has no memory; give a plain one")));
+    }
     let start = tensor.data.wrapping_add(tensor.byte_offset as usize);
     Ok((Span::new(start, len, flags & (READ_ONLY | IS_COPIED) == 0), capsule))
 }
 
-/// Makes the capsule of an array of uint16 into one of bfloat16, which NumPy cannot export.
+/// Gives the capsule of an array of integers a type of their size that NumPy cannot export.
 #[pyfunction]
-pub fn mark_bfloat(capsule: &Bound<PyAny>) -> PyResult<()> {
+pub fn set_type_code(capsule: &Bound<PyAny>, code: u8) -> PyResult<()> {
     // SAFETY: the capsule keeps the tensor, and nothing else has seen it yet.
-    open(capsule).map(|(tensor, _)| unsafe { (*tensor).code = BFLOAT })
+    open(capsule).map(|(tensor, _)| unsafe { (*tensor).code = code })
 }

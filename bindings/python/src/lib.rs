@@ -20,7 +20,7 @@ mod native {
     #[pymodule_export]
     use crate::{
         calls::Cancellation,
-        dlpack::mark_bfloat,
+        dlpack::set_type_code,
         lock::{Guard, Locks},
         memory::{Memory, allocate, bytes_of},
         pool::Pool,

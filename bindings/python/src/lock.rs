@@ -5,7 +5,7 @@ use farlane_lock::{self as lock, Client, Mode, Options, Priority, Request};
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
-use crate::calls::{blocking, blocking_unless, raise, seconds};
+use crate::calls::{blocking, leave, raise, seconds};
 use crate::handle::Handle;
 
 /// A lease at a node, under which any number of threads take locks. It renews itself.
@@ -46,13 +46,11 @@ impl Locks {
         if timeout.is_some() {
             request = request.timeout(seconds(timeout)?);
         }
-        let acquire = || {
-            let pending = self.0.lock().map(|client| client.request(request));
-            drop(self.0.take_if_closed());
-            let guard = pending?.wait()?;
+        self.0.run(py, || {
+            let pending = self.0.lock()?.request(request);
+            let guard = pending.wait()?;
             Ok(Guard { token: guard.token(), held: Handle::new(guard) })
-        };
-        blocking_unless(py, || self.0.is_closed(), acquire)
+        })
     }
 
     /// Ends its waits. Locks that are held stay so until they are released.
@@ -102,8 +100,8 @@ impl Guard {
         this
     }
 
-    #[pyo3(signature = (*_exception))]
-    fn __exit__(&self, py: Python, _exception: &Bound<PyTuple>) -> PyResult<()> {
-        self.release(py)
+    #[pyo3(signature = (*exception))]
+    fn __exit__(&self, py: Python, exception: &Bound<PyTuple>) -> PyResult<()> {
+        leave(exception, self.release(py))
     }
 }

@@ -4,6 +4,7 @@ use std::fs::File;
 use std::path::PathBuf;
 
 use farlane_fabric::{self as fabric, Domain, Region, Rights};
+use farlane_failure::Failure;
 use pyo3::prelude::*;
 
 use crate::bytes::Bytes;
@@ -25,7 +26,11 @@ fn region(domain: &Domain, data: &Bound<PyAny>, writable: bool) -> PyResult<Regi
     let mut rights = Rights::REMOTE_READ;
     rights.set(Rights::REMOTE_WRITE | Rights::REMOTE_ATOMIC, writable);
     if data.hasattr("__fspath__")? {
-        let file = File::options().read(true).write(writable).open(data.extract::<PathBuf>()?)?;
+        let path: PathBuf = data.extract()?;
+        let file = File::options().read(true).write(writable).open(&path).map_err(|error| {
+            let text = format!("cannot open {}: {error}", path.display());
+            raise(Failure { text, ..error.into() })
+        })?;
         return domain.map_file(file, rights).map_err(raise);
     }
     let bytes = if writable { Bytes::to_fill(data) } else { Bytes::of(data) }?;
@@ -69,8 +74,7 @@ impl Publication {
     }
 
     fn wait(&self, py: Python, timeout: Option<f64>) -> PyResult<u64> {
-        let timeout = seconds(timeout)?;
-        self.open.with(py, |(open, _)| Ok(open.wait_timeout(timeout)?.value))
+        self.open.wait(py, seconds(timeout)?, |(open, _), time| Ok(open.wait_timeout(time)?.value))
     }
 
     fn close(&self, py: Python) -> PyResult<()> {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use farlane_fabric::{Block, Connection, Domain, Import, Rights, limits};
+use farlane_fabric::{Block, Connection, Domain, Error, Import, Rights, limits};
 use farlane_failure::Status;
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
@@ -159,10 +159,13 @@ impl Remote {
         })
     }
 
-    /// Gives the owner's `wait` this value, after every earlier write. It returns when that has arrived.
+    /// Gives the owner's `wait` this value, after every earlier write. It returns when that has
+    /// arrived, or the owner has closed.
     fn notify(&self, py: Python, value: u64) -> PyResult<()> {
         self.at(py, 0, |connection, _, _| {
-            connection.notify(value).and_then(|()| connection.flush())
+            connection.notify(value)?;
+            // An owner may well close as soon as it is told.
+            connection.flush().or_else(|it| if it == Error::Closed { Ok(()) } else { Err(it) })
         })
     }
 

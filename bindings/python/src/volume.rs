@@ -51,6 +51,10 @@ impl Volume {
         self.open.with(py, |volume| Ok(volume.flush()?))
     }
 
+    fn check(&self, py: Python) -> PyResult<()> {
+        self.open.check(py)
+    }
+
     fn close(&self, py: Python) -> PyResult<()> {
         self.open.discard(py)
     }

@@ -4,6 +4,8 @@ import gc
 import multiprocessing
 import pickle
 import weakref
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -37,6 +39,20 @@ def test_an_inbox(python):
     with farlane.publish("far:///inbox", array, writable=True) as inbox:
         assert inbox.wait() == 4 and sender.wait() == 0
     assert list(array[:5]) == [0, 1, 2, 3, 0]
+
+
+def test_an_owner_may_close_as_soon_as_it_is_notified(lane):
+    def own(inbox):
+        with inbox:
+            return inbox.wait()
+
+    with ThreadPoolExecutor() as threads:
+        for value in range(20):
+            inbox = farlane.publish(ANYWHERE, b"x")
+            owning = threads.submit(own, inbox)
+            with opened(inbox, lane) as remote:
+                remote.notify(value)
+            assert owning.result() == value
 
 
 @pytest.mark.parametrize("make", [farlane.zeros, np.zeros])
@@ -98,7 +114,7 @@ def test_a_view_keeps_its_memory_alive_and_a_publication_lets_go():
     assert alive() is None
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "int64", "bool"])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float8_e5m2", "float16", "int64", "bool"])
 @pytest.mark.parametrize("wrap", [lambda it: it, OnlyDLPack])
 def test_tensors_go_in_with_no_copy(dtype, wrap):
     array, out = farlane.zeros((2, 3), dtype), farlane.zeros((2, 3), dtype).copy()
@@ -116,6 +132,10 @@ def test_pytorch_shares_bfloat16_both_ways():
     with farlane.publish("far:///", tensor, writable=True) as owner:
         farlane.open(owner.address).write_at(0, mine * 3)
     assert tensor.dtype == torch.bfloat16 and float(tensor.sum()) == float(array.sum()) == 12
+    assert (
+        torch.from_dlpack(farlane.Tensor(farlane.zeros(1, "float8_e5m2"))).dtype
+        == torch.float8_e5m2
+    )
     farlane.view(mine, "bfloat16")[0] = 5
     assert mine[0] == 5
     with pytest.raises(farlane.InvalidError, match="contiguous"):
@@ -134,6 +154,10 @@ def test_what_cannot_go_in_is_refused_with_a_remedy():
     for data, remedy in refusals:
         with pytest.raises(farlane.InvalidError, match=remedy):
             farlane.publish("far:///", data, writable=True)
+    with pytest.raises(farlane.InvalidError, match="fixed size"):
+        farlane.view(np.zeros(2, "u1,O"))
+    with pytest.raises(farlane.NotFoundError, match="no/such"):
+        farlane.publish("far:///", Path("no/such"))
     with pytest.raises(TypeError, match="not str"):
         farlane.publish("far:///", "text")
     with pytest.raises(ValueError, match="shape"):

@@ -1,10 +1,12 @@
 """Sockets, volumes, locks and pools."""
 
 import io
+import mmap
 import random
 import signal
 import subprocess
 import sys
+import time
 
 import numpy as np
 import pytest
@@ -58,6 +60,56 @@ def test_no_message_is_lost_in_silence(python, tmp_path):
         text = "s = farlane.Socket('PUSH'); s.connect(sys.argv[1]); s.send(b'at exit')"
         assert python(text, pull.bind("tcp://127.0.0.1:*")).wait() == 0
         assert pull.recv(10) == b"at exit"
+
+
+@pytest.mark.parametrize("method", ["fork", "forkserver", "spawn"])
+def test_a_child_of_multiprocessing_lingers_after_its_threads(method, start, tmp_path):
+    (program := tmp_path / "program.py").write_text(f"""if True:
+        import farlane, multiprocessing, sys, threading
+
+        def child(endpoint):
+            (push := farlane.Socket("PUSH")).connect(endpoint)
+            threading.Timer(0.1, push.send, [b"result"]).start()
+
+        if __name__ == "__main__":
+            multiprocessing.get_context("{method}").Process(target=child, args=sys.argv[1:]).start()
+    """)
+    start(sys.executable, program, f"ipc://{tmp_path}/late")
+    time.sleep(0.5)
+    with farlane.Socket("PULL") as pull:
+        pull.bind(f"ipc://{tmp_path}/late")
+        assert pull.recv(20) == b"result"
+
+
+def test_a_daemon_thread_that_waits_ends_in_silence(python):
+    text = """
+        import threading, time
+        threading.Thread(target=farlane.Socket("PULL").recv, daemon=True).start()
+        time.sleep(0.2)
+    """
+    assert python(text, stderr=subprocess.STDOUT).communicate()[0] == ""
+
+
+def test_a_refused_part_takes_the_others_with_it():
+    with farlane.Socket("PUSH") as push, farlane.Socket("PULL") as pull:
+        push.connect(pull.bind("inproc://parts"))
+        for parts in [], [b"head", mmap.mmap(-1, 5 << 30, prot=mmap.PROT_READ)]:
+            with pytest.raises(farlane.InvalidError):
+                push.send_parts(parts)
+        push.send(b"next")
+        assert pull.recv_parts(10) == [b"next"]
+
+
+def test_a_failure_to_close_does_not_replace_an_exception(tmp_path):
+    def leave(kind, linger):
+        with pytest.raises(kind) as raised, farlane.Socket("PUSH", linger=linger) as push:
+            push.connect(f"ipc://{tmp_path}/nobody")
+            push.send(b"unsent")
+            raise kind
+        return raised.value
+
+    assert "no peer took" in leave(KeyError, 0.01).__notes__[0]
+    leave(KeyboardInterrupt, None)
 
 
 def test_a_sockets_mistakes_are_named():
@@ -159,6 +211,20 @@ def test_a_pool_keeps_arrays_as_of_their_commit(python, tmp_path):
         with pytest.raises(ValueError, match="assign it anew"):
             pool.zeros("half", 4)
         assert pool.pop("half").shape == (2, 2) and "half" not in pool
+
+
+def test_a_pool_takes_only_types_that_it_can_give_back(python, tmp_path):
+    with pytest.raises(farlane.NotFoundError):
+        farlane.Pool(tmp_path / "a.pool", read_only=True)
+    with farlane.Pool(tmp_path / "a.pool") as pool:
+        pool["kept"] = farlane.zeros(2, "int4")
+        with pytest.raises(farlane.InvalidError, match="cannot record"):
+            pool["kept"] = np.zeros(2, [("field", farlane.zeros(1, "bfloat16").dtype)])
+        with pytest.raises(farlane.InvalidError, match="in the shape"):
+            pool.zeros("pairs", 3, "(2,)f4")
+        pool.commit()
+    text = "print(*(it.dtype for it in farlane.Pool(sys.argv[1]).values()))"
+    assert python(text, tmp_path / "a.pool").communicate()[0] == "int4\n"
 
 
 def test_nothing_ends_a_pools_array_under_its_view(tmp_path):

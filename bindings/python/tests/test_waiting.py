@@ -69,8 +69,45 @@ def test_threads_share_a_remote_and_closing_ends_a_wait(lane):
     with ThreadPoolExecutor(5) as threads, farlane.open(f"{owner.address}?lane={lane}") as remote:
         waiting = threads.submit(owner.wait)
         assert sorted(threads.map(remote.fetch_add, [0] * 2000, [1] * 2000)) == list(range(2000))
+        with pytest.raises(farlane.TimedOutError):
+            owner.wait(0.01)
         owner.close()
-        assert isinstance(waiting.exception(), farlane.ClosedError)
+        with pytest.raises(farlane.Error):
+            remote.fetch_add(0, 1)
+        assert isinstance(waiting.exception(), farlane.ClosedError) and counter == 2000
+
+
+def test_one_thread_sends_while_others_wait_on_the_same_socket():
+    with ThreadPoolExecutor() as threads, farlane.Socket("PAIR") as far:
+        with farlane.Socket("PAIR") as near, farlane.Socket("PULL") as idle:
+            near.connect(far.bind("tcp://127.0.0.1:*"))
+            receiving = threads.submit(lambda: [bytes(near.recv()) for _ in range(50)])
+            for sockets in [near, idle], [idle, near]:
+                threads.submit(farlane.poll, sockets)
+            for number in range(50):
+                near.send(bytes([number]))
+                far.send(far.recv())
+            assert b"".join(receiving.result()) == bytes(range(50))
+
+
+def test_a_volume_behind_a_stopped_read_can_be_cancelled_and_closed(node):
+    farlane.Node().create("disk", 512)
+    disk = farlane.Volume("far:///disk")
+    node.send_signal(signal.SIGSTOP)
+    os.waitid(os.P_PID, node.pid, os.WSTOPPED)
+
+    async def main():
+        reading = asyncio.create_task(aio.call(disk.read, 1))
+        await asyncio.sleep(0.2)
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(aio.call(disk.write_at, 0, b"late"), 0.1)
+        disk.close()
+        with pytest.raises(farlane.ClosedError):
+            await reading
+
+    asyncio.run(main())
+    node.send_signal(signal.SIGCONT)
+    assert farlane.Volume("far:///disk").read(4) == bytes(4)
 
 
 def test_asyncio_sockets_send_and_receive_at_once():

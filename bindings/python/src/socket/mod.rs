@@ -4,19 +4,21 @@ mod settings;
 
 use std::collections::HashSet;
 use std::os::fd::AsRawFd;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use farlane_fabric::parts::{Generation, lock};
 use farlane_failure::{Result, Status};
 use farlane_mq::{self as mq, Context, Item, Kind, Message, Ready};
+use pyo3::exceptions::PyKeyboardInterrupt;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyMemoryView, PyTuple};
 
 pub use settings::curve_keypair;
 
 use crate::bytes::{Bytes, Span};
-use crate::calls::{blocking, blocking_unless, in_slices, raise, seconds};
+use crate::calls::{IS_EXITING, blocking, blocking_unless, in_slices, leave, raise, seconds};
 use crate::handle::Handle;
 use crate::memory::Memory;
 
@@ -46,26 +48,24 @@ fn sliced<T>(result: mq::Result<T>) -> Result<T> {
 }
 
 impl Open {
+    /// The socket, whose calls will wait for so long.
     #[inline]
-    fn within<T>(
-        &mut self,
-        timeout: Duration,
-        mut attempt: impl FnMut(&mut mq::Socket) -> mq::Result<T>,
-    ) -> Result<T> {
-        in_slices(timeout, |slice| {
-            if self.slice.replace(slice) != Some(slice) {
-                self.socket.configure(|it| {
-                    (it.send_timeout, it.receive_timeout) = (Some(slice), Some(slice))
-                })?;
-            }
-            sliced(attempt(&mut self.socket))
-        })
+    fn within(&mut self, slice: Duration) -> Result<&mut mq::Socket> {
+        if self.slice.replace(slice) != Some(slice) {
+            let slice = Some(slice);
+            self.socket.configure(|it| (it.send_timeout, it.receive_timeout) = (slice, slice))?;
+        }
+        Ok(&mut self.socket)
+    }
+
+    fn stop_lingering(&mut self) -> Result<()> {
+        Ok(self.socket.configure(|it| it.linger = Some(Duration::ZERO))?)
     }
 
     fn finish(mut self) -> Result<()> {
         let linger = self.socket.options()?.linger.unwrap_or(Duration::MAX);
         let flushed = in_slices(linger, |slice| sliced(self.socket.flush(Some(slice))));
-        self.socket.configure(|it| it.linger = Some(Duration::ZERO))?;
+        self.stop_lingering()?;
         flushed.or_else(|failure| match failure.status {
             Status::TimedOut if linger.is_zero() => Ok(()),
             Status::TimedOut => Err(Status::TimedOut.because(format_args!(
@@ -93,7 +93,7 @@ fn view(py: Python<'_>, message: Message) -> PyResult<Bound<'_, PyMemoryView>> {
 impl Socket {
     #[new]
     #[pyo3(signature = (kind, **settings))]
-    fn new(kind: &str, settings: Option<&Bound<PyDict>>) -> PyResult<Self> {
+    fn new(py: Python, kind: &str, settings: Option<&Bound<PyDict>>) -> PyResult<Self> {
         let kind =
             Kind::ALL.iter().find(|it| it.name().eq_ignore_ascii_case(kind)).ok_or_else(|| {
                 let kinds: Vec<_> = Kind::ALL.iter().map(|it| it.name()).collect();
@@ -106,6 +106,9 @@ impl Socket {
         (options.interruptible, options.linger) = (true, Some(LINGER));
         settings.map(|settings| settings::apply(&mut options, settings)).transpose()?;
 
+        if !lock(&HOME).as_ref().is_some_and(|it| it.process.is_current()) {
+            py.import("farlane._exit")?.call_method0("watch_child")?;
+        }
         let make = || {
             let mut home = lock(&HOME);
             let home = match home.take().filter(|it| it.process.is_current()) {
@@ -160,9 +163,8 @@ impl Socket {
         count: usize,
         timeout: Option<f64>,
     ) -> PyResult<usize> {
-        let timeout = seconds(timeout)?;
-        self.0.with(py, |open| {
-            in_slices(timeout, |slice| sliced(open.socket.wait_for_subscribers(count, Some(slice))))
+        self.0.wait(py, seconds(timeout)?, |open, slice| {
+            sliced(open.socket.wait_for_subscribers(count, Some(slice)))
         })
     }
 
@@ -170,16 +172,15 @@ impl Socket {
     #[pyo3(signature = (data, timeout=None))]
     fn send(&self, data: &Bound<PyAny>, timeout: Option<f64>) -> PyResult<()> {
         let (bytes, timeout) = (Bytes::of(data)?, seconds(timeout)?);
-        self.0.with(data.py(), |open| open.within(timeout, |socket| socket.send(bytes.get())))
+        self.0.wait(data.py(), timeout, |open, slice| sliced(open.within(slice)?.send(bytes.get())))
     }
 
     /// Sends a message of several parts: all, or none.
     #[pyo3(signature = (parts, timeout=None))]
     fn send_parts(&self, parts: &Bound<PyAny>, timeout: Option<f64>) -> PyResult<()> {
         let all = parts.try_iter()?.map(|part| Bytes::of(&part?)).collect::<PyResult<Vec<_>>>()?;
-        let timeout = seconds(timeout)?;
-        self.0.with(parts.py(), |open| {
-            open.within(timeout, |socket| socket.send_parts(all.iter().map(Bytes::get)))
+        self.0.wait(parts.py(), seconds(timeout)?, |open, slice| {
+            sliced(open.within(slice)?.send_parts(all.iter().map(Bytes::get)))
         })
     }
 
@@ -190,11 +191,10 @@ impl Socket {
         py: Python<'py>,
         timeout: Option<f64>,
     ) -> PyResult<Bound<'py, PyMemoryView>> {
-        let timeout = seconds(timeout)?;
-        let receive = |open: &mut Open| {
-            open.within(timeout, mq::Socket::recv).inspect(|it| open.more = it.more())
+        let receive = |open: &mut Open, slice| {
+            sliced(open.within(slice)?.recv()).inspect(|it| open.more = it.more())
         };
-        view(py, self.0.with(py, receive)?)
+        view(py, self.0.wait(py, seconds(timeout)?, receive)?)
     }
 
     /// Waits for all the parts of the next message.
@@ -204,11 +204,14 @@ impl Socket {
         py: Python<'py>,
         timeout: Option<f64>,
     ) -> PyResult<Vec<Bound<'py, PyMemoryView>>> {
-        let timeout = seconds(timeout)?;
-        let receive = |open: &mut Open| {
-            open.within(timeout, mq::Socket::recv_parts).inspect(|_| open.more = false)
+        let receive = |open: &mut Open, slice| {
+            sliced(open.within(slice)?.recv_parts()).inspect(|_| open.more = false)
         };
-        self.0.with(py, receive)?.into_iter().map(|part| view(py, part)).collect()
+        self.0
+            .wait(py, seconds(timeout)?, receive)?
+            .into_iter()
+            .map(|part| view(py, part))
+            .collect()
     }
 
     /// Whether the last part that was received has another after it.
@@ -237,9 +240,13 @@ impl Socket {
         this
     }
 
-    #[pyo3(signature = (*_exception))]
-    fn __exit__(&self, py: Python, _exception: &Bound<PyTuple>) -> PyResult<()> {
-        self.close(py)
+    /// After Ctrl-C it does not linger.
+    #[pyo3(signature = (*exception))]
+    fn __exit__(&self, py: Python, exception: &Bound<PyTuple>) -> PyResult<()> {
+        if exception.get_item(1).is_ok_and(|it| it.is_instance_of::<PyKeyboardInterrupt>()) {
+            return self.0.close(py, |mut open| open.stop_lingering());
+        }
+        leave(exception, self.close(py))
     }
 }
 
@@ -253,36 +260,38 @@ pub fn poll(
 ) -> PyResult<Vec<Py<Socket>>> {
     let (mut seen, timeout) = (HashSet::new(), seconds(timeout)?);
     sockets.retain(|socket| seen.insert(socket.as_ptr()));
-    let handles: Vec<_> = sockets.iter().map(|socket| &socket.get().0).collect();
+    // All threads take turns in one order, so that no two wait for each other.
+    let mut handles: Vec<_> = sockets.iter().map(|socket| &socket.get().0).collect();
+    handles.sort_by_key(|it| Arc::as_ptr(it));
     let attempt = |slice| {
         let mut open = handles.iter().map(|it| it.lock()).collect::<Result<Vec<_>>>()?;
+        let slice = handles.iter().fold(slice, |slice, it| it.shorten(slice));
         let mut items: Vec<_> =
             open.iter_mut().map(|it| Item::socket(&mut it.socket, Ready::READ)).collect();
         sliced(
             mq::poll(&mut items, Some(slice))
                 .and_then(|count| count.checked_sub(1).ok_or(mq::Error::NotReady)),
         )?;
-        Ok(items.iter().map(|item| !item.ready().is_empty()).collect())
+        let ready = handles.iter().zip(&items).filter(|(_, item)| !item.ready().is_empty());
+        Ok(ready.map(|(it, _)| Arc::as_ptr(it).addr()).collect())
     };
     let wait = || {
-        let ready: Result<Vec<_>> = in_slices(timeout, attempt);
-        handles.iter().for_each(|handle| drop(handle.take_if_closed()));
+        let ready: Result<HashSet<_>> = in_slices(timeout, attempt);
+        handles.iter().for_each(|handle| handle.drop_if_abandoned());
         ready.or_else(|failure| {
-            if failure.status == Status::TimedOut { Ok(Vec::new()) } else { Err(failure) }
+            if failure.status == Status::TimedOut { Ok(HashSet::new()) } else { Err(failure) }
         })
     };
     let ready = blocking_unless(py, || handles.iter().any(|it| it.is_closed()), wait)?;
-    Ok(sockets
-        .into_iter()
-        .zip(ready)
-        .filter_map(|(socket, is_ready)| is_ready.then_some(socket))
-        .collect())
+    sockets.retain(|it| ready.contains(&Arc::as_ptr(&it.get().0).addr()));
+    Ok(sockets)
 }
 
 /// At exit: gives each socket, also one that was collected, its linger.
 #[pyfunction]
 pub fn close_sockets(py: Python) -> PyResult<()> {
     let Some(home) = lock(&HOME).take().filter(|it| it.process.is_current()) else { return Ok(()) };
+    IS_EXITING.store(true, Relaxed);
     let closed = home.sockets.iter().filter_map(Weak::upgrade).map(|it| it.close(py, Open::finish));
     let closed = closed.fold(Ok(()), PyResult::and);
     let waited = blocking(py, || in_slices(LINGER, |slice| sliced(home.context.wait(slice))));

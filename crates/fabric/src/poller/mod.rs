@@ -373,7 +373,11 @@ impl Poller {
         let Some(mut engine) = self.shared.engine.take() else { return };
         engine.listeners.clear();
         let ids: Vec<_> = engine.connections.entries.iter().map(|(_, entry)| entry.id).collect();
-        ids.into_iter().for_each(|id| engine.connections.close(id));
+        for id in ids {
+            // Each end must be an event, or the poll below would sleep through it.
+            engine.connections.set_paused(id, false);
+            engine.connections.close(id);
+        }
         engine.connections.entries.iter_mut().for_each(|(_, entry)| entry.hidden = false);
         let is_open = |(_, entry): (usize, &Entry)| matches!(entry.state, State::Open(_));
         while engine.connections.entries.iter().any(is_open) {

@@ -295,7 +295,7 @@ impl Pattern {
     }
 
     #[inline(always)]
-    pub(super) fn reset_draft(&mut self) {
+    pub fn reset_draft(&mut self) {
         self.draft.clear();
         (self.target, self.parts) = (Target::Unset, 0);
     }

@@ -59,14 +59,19 @@ impl<R: Sends> Socket<R> {
         self.core.call(|_| timeout, Engine::catch_up, is_done)
     }
 
-    /// Sends these as the parts of one message.
+    /// Sends these as the parts of one message. If one is refused, none of them is sent.
     pub fn send_parts(&mut self, parts: impl IntoIterator<Item: AsRef<[u8]>>) -> Result<()> {
-        let mut parts = parts.into_iter().peekable();
+        let (mut parts, mut has_begun) = (parts.into_iter().peekable(), false);
+        parts.peek().ok_or_else(|| Error::invalid("a message has at least one part; give one"))?;
         while let Some(part) = parts.next() {
-            self.send_with(
-                part,
-                if parts.peek().is_some() { Flags::MORE } else { Flags::empty() },
-            )?;
+            let flags = if parts.peek().is_some() { Flags::MORE } else { Flags::empty() };
+            if let Err(error) = self.send_with(part, flags) {
+                if has_begun {
+                    self.core.engine()?.pattern.reset_draft();
+                }
+                return Err(error);
+            }
+            has_begun = true;
         }
         Ok(())
     }

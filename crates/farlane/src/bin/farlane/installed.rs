@@ -9,8 +9,9 @@ use anyhow::{Context, Result};
 pub fn library(name: &str, given: Option<PathBuf>) -> Result<PathBuf> {
     let program = env::current_exe().context("cannot find this program")?;
     let beside = program.parent().expect("it is a file");
-    let places =
-        given.map_or_else(|| vec![beside.into(), beside.join("../lib/farlane")], |it| vec![it]);
+    // The drop-in is kept apart, where it hides no other libzmq.
+    let installed = if name.starts_with("libfarlane") { "../lib" } else { "../lib/farlane" };
+    let places = given.map_or_else(|| vec![beside.into(), beside.join(installed)], |it| vec![it]);
     let found = places
         .iter()
         .filter(|place| place.join(name).is_file())

@@ -42,8 +42,7 @@ data in the pool this way too:
 
   --farlane-report     say how many checks each file has, and how many were proved needless
   FARLANE_CLANG        the clang 19 to run [default: clang-19]
-  FARLANE_LIBRARY_DIR  where the pass and the library are [default: beside farlane, else
-                       ../lib/farlane]";
+  FARLANE_LIBRARY_DIR  where the pass and the library are [default: beside farlane, else ../lib]";
 
 pub struct Call {
     is_cxx: bool,
