@@ -78,16 +78,20 @@ def test_threads_share_a_remote_and_closing_ends_a_wait(lane):
 
 
 def test_one_thread_sends_while_others_wait_on_the_same_socket():
-    with ThreadPoolExecutor() as threads, farlane.Socket("PAIR") as far:
-        with farlane.Socket("PAIR") as near, farlane.Socket("PULL") as idle:
-            near.connect(far.bind("tcp://127.0.0.1:*"))
-            receiving = threads.submit(lambda: [bytes(near.recv()) for _ in range(50)])
-            for sockets in [near, idle], [idle, near]:
-                threads.submit(farlane.poll, sockets)
-            for number in range(50):
-                near.send(bytes([number]))
-                far.send(far.recv())
-            assert b"".join(receiving.result()) == bytes(range(50))
+    with (
+        ThreadPoolExecutor() as threads,
+        farlane.Socket("PAIR") as far,
+        farlane.Socket("PAIR") as near,
+        farlane.Socket("PULL") as idle,
+    ):
+        near.connect(far.bind("tcp://127.0.0.1:*"))
+        receiving = threads.submit(lambda: [bytes(near.recv()) for _ in range(50)])
+        for sockets in [near, idle], [idle, near]:
+            threads.submit(farlane.poll, sockets)
+        for number in range(50):
+            near.send(bytes([number]))
+            far.send(far.recv())
+        assert b"".join(receiving.result()) == bytes(range(50))
 
 
 def test_a_volume_behind_a_stopped_read_can_be_cancelled_and_closed(node):
