@@ -164,10 +164,7 @@ fn file_truncated_in_mid_transfer(test: &Test) {
         let (id, region) = (pump.dial(&Options::new()), pump.take());
         for op in [Op::read(vec![0; LARGE], &region, 0), Op::write(vec![0; LARGE], &region, 0)] {
             side.expect("go");
-            let mut batch = pump.poller.batch().unwrap();
-            batch.post(id, 0, op).unwrap();
-            drop(batch);
-            side.stop();
+            pump.stop_amid(side, id, [op]);
             refused!(pump.completion().result, Error::Fault);
             side.say("failed");
         }

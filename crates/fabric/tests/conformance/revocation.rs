@@ -103,14 +103,11 @@ fn a_read_in_flight_leaks_nothing_later(test: &Test) {
         let mut pump = Pump::new(test);
         let id = pump.dial(&Options::new());
         let (window, other) = (pump.take(), pump.take());
-        let mut batch = pump.poller.batch().unwrap();
-        batch.post(id, 1, Op::read(vec![0; LARGE], &window, 0)).unwrap();
-        batch.post(id, 2, Op::read(vec![0; MIB], &other, 0)).unwrap();
-        drop(batch);
-        side.stop();
+        let reads = [Op::read(vec![0; LARGE], &window, 0), Op::read(vec![0; MIB], &other, 0)];
+        pump.stop_amid(side, id, reads);
         let cut = pump.completion();
-        refused!(cut.result, Error::Revoked);
         assert!(!cut.buffer.unwrap().contains(&SECRET));
+        refused!(cut.result, Error::Revoked);
         let whole = pump.completion();
         whole.result.unwrap();
         assert_same(&whole.buffer.unwrap(), &pattern(1, MIB));

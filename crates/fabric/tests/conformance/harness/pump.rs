@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use farlane_fabric::{Completion, ConnectionId, Descriptor, Domain, Error, Event, Events, Import};
 use farlane_fabric::{Message, Op, Options, Poller};
 
-use super::{DIAL, PATIENCE, Test, here};
+use super::{DIAL, PATIENCE, Side, Test, here};
 
 pub struct Pump<'a> {
     pub domain: Domain,
@@ -51,6 +51,18 @@ impl<'a> Pump<'a> {
         while let Some(left) = end.checked_duration_since(Instant::now()) {
             self.poll(left);
         }
+    }
+
+    /// Starts `ops`, and stops the process while they are under way.
+    pub fn stop_amid<const N: usize>(&mut self, side: Side, id: ConnectionId, ops: [Op; N]) {
+        let mut batch = self.poller.batch().unwrap();
+        for (tag, op) in (0..).zip(ops) {
+            batch.post(id, tag, op).unwrap();
+        }
+        drop(batch);
+        // Or the poller's own thread would finish them, if this one were slow to stop.
+        let _held = self.poller.batch().unwrap();
+        side.stop();
     }
 
     /// Takes the first event that is `wanted`.
