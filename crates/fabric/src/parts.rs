@@ -13,7 +13,7 @@ pub use crate::poller::baton::{Baton, Held};
 pub use crate::poller::idle::Spinner;
 pub use crate::poller::lobby::{Warnings, origin};
 pub use crate::poller::timers::Timers;
-pub use crate::poller::watchdog::{AWAY, HOLD};
+pub use crate::poller::watchdog::{Bell, HOLD, Watchdog};
 pub use crate::setup::{Caller, Doorway, Meeting};
 pub use crate::sys::cache::prefetch_to_write;
 pub use crate::sys::fork::{Generation, PrivateFd};

@@ -103,10 +103,11 @@ impl Helper {
         };
         cell.misses.store(0, Ordering::Relaxed);
         let engine = &mut *turn.value;
-        if let Some(time) = engine.watchdog.take_over() {
+        if let Some(time) = engine.watchdog.due_after(Instant::now()) {
             self.schedule(slot, Some(time));
             return false;
         }
+        engine.watchdog.cover();
         let next = engine.serve();
         if engine.has_closed() {
             drop(turn);

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use farlane_fabric::parts::{AWAY, Held, Reactor, Spinner, timespec};
+use farlane_fabric::parts::{Held, Reactor, Spinner, timespec};
 use nix::sys::signal::SigSet;
 use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
@@ -174,7 +174,7 @@ impl Round<'_> {
                     .for_each(|it| it.learn(start, now));
                 return Ok(count);
             }
-            self.sockets.iter_mut().for_each(|it| it.engine.watchdog.expect_back(now, AWAY));
+            self.sockets.iter_mut().for_each(|it| it.engine.watchdog.expect_back(now));
             match &mut spinner {
                 Some(spinner) if spinner.has_time(start, now, woke_peer) => {
                     now = spinner.give_way(now)
@@ -217,7 +217,7 @@ impl Round<'_> {
         let now = Instant::now();
         for Polled { engine, asleep, .. } in &mut self.sockets {
             asleep.store(false, Ordering::SeqCst);
-            engine.watchdog.expect_back(now, AWAY);
+            engine.watchdog.expect_back(now);
         }
         asked
     }

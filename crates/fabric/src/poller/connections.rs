@@ -112,6 +112,11 @@ impl Connections {
         !self.active.is_empty()
     }
 
+    /// Whether a turn finds all that comes on any of them.
+    pub fn are_polled(&self) -> bool {
+        self.active_sockets == 0 && self.active.len() == self.entries.len()
+    }
+
     pub fn has_events(&self) -> bool {
         !self.unread.is_empty()
     }

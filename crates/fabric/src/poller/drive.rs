@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use super::connections::State;
 use super::engine::Engine;
 use super::idle::Spinner;
-use super::watchdog::{AWAY, HOLD};
+use super::watchdog::HOLD;
 use crate::counters::table::Labels;
 use crate::counters::{Counters, Kind};
 use crate::session::{Glance, QUOTA, Session};
@@ -23,6 +23,9 @@ const SYSTEM_CALL: usize = 16;
 const CHECK_SENDING: Duration = Duration::from_micros(100);
 const CHECK_BUSY: Duration = Duration::from_micros(25);
 const CHECK_IDLE: Duration = Duration::from_micros(5);
+
+/// The same, by a busy poller that has none.
+const CHECK_QUIET: Duration = Duration::from_micros(500);
 
 /// Looks at shared memory that take about a microsecond when there is nothing to do.
 const HOT_TURNS: usize = 128;
@@ -52,24 +55,27 @@ impl Engine {
     pub(super) fn spend(&mut self, work: usize) {
         self.inflow = 0;
         self.allowance = self.allowance.saturating_sub(work);
-        if (self.allowance == 0 || self.watchdog.covered) && self.keep_house(CHECK_SENDING) {
+        if (self.allowance == 0 || self.watchdog.is_covered()) && self.keep_house(CHECK_SENDING) {
             self.connections.turn();
         }
     }
 
-    /// True if it was time to ask the kernel for news.
+    /// True if it was time to look for news.
     #[inline(never)]
     fn keep_house(&mut self, every: Duration) -> bool {
         let now = Instant::now();
         self.allowance = ALLOWANCE;
         self.counters.get_or_insert_with(of_this_thread);
         // If the helper has covered, it has been seeing to everything until now.
-        let is_time = !self.watchdog.covered && now - self.checked_at >= every;
+        let is_time = !self.watchdog.is_covered() && now - self.kept_at >= every;
         if is_time {
-            self.check(Some(Duration::ZERO));
+            self.kept_at = now;
+            if self.awaits_kernel() || now - self.checked_at >= CHECK_QUIET {
+                self.check(Some(Duration::ZERO));
+            }
         }
-        if is_time || self.watchdog.covered {
-            self.watchdog.expect_back(now, AWAY);
+        if is_time || self.watchdog.is_covered() {
+            self.watchdog.expect_back(now);
         }
         is_time
     }
@@ -126,7 +132,7 @@ impl Engine {
             }
         }
         if backlog_before == 0 && session.backlog() > 0 {
-            self.watchdog.expect_back(Instant::now(), HOLD);
+            self.watchdog.expect_within(Instant::now(), HOLD);
         }
         self.spend(work);
     }
@@ -134,7 +140,7 @@ impl Engine {
     /// Ends a batch.
     pub(super) fn push_all(&mut self, work: usize) {
         if self.connections.flush() {
-            self.watchdog.expect_back(Instant::now(), HOLD);
+            self.watchdog.expect_within(Instant::now(), HOLD);
         }
         self.spend(work);
     }
@@ -173,7 +179,7 @@ impl Engine {
         }
         self.hits += u64::from(events.len() > before);
         self.allowance = self.allowance.saturating_sub(work + events.len() / 4);
-        if self.allowance == 0 || self.watchdog.covered {
+        if self.allowance == 0 || self.watchdog.is_covered() {
             self.keep_house(CHECK_BUSY);
         }
     }
@@ -233,7 +239,7 @@ impl Engine {
             if self.has_events() || deadline.is_some_and(|deadline| now >= deadline) {
                 break;
             }
-            self.watchdog.expect_back(now, AWAY);
+            self.watchdog.expect_back(now);
             if worked {
                 now = Instant::now();
             } else if spinner.has_time(idle_since, now, woke_peer) {
@@ -250,7 +256,7 @@ impl Engine {
         if timeout != Some(Duration::ZERO) && !self.has_events() {
             spinner.learn(idle_since, now);
         }
-        self.watchdog.expect_back(now, AWAY);
+        self.watchdog.expect_back(now);
     }
 
     /// False if a signal came.
@@ -266,7 +272,7 @@ impl Engine {
         asleep.store(false, Ordering::SeqCst);
         // The helper ignores an alarm that rings during the sleep, so it may have to be set again.
         self.checked_at = Instant::now();
-        self.watchdog.expect_back(self.checked_at, AWAY);
+        self.watchdog.expect_back(self.checked_at);
         uninterrupted
     }
 

@@ -16,7 +16,7 @@ use super::watchdog::Watchdog;
 use crate::counters::{Count, Counters};
 use crate::limits::TICK;
 use crate::setup::Listening;
-use crate::sys::reactor::{Flag, Reactor, Token};
+use crate::sys::reactor::{Alarm, Flag, Reactor, Token};
 use crate::{Event, Events, ListenerId};
 
 pub(crate) struct Engine {
@@ -27,7 +27,7 @@ pub(crate) struct Engine {
     /// Whether it is told when a credential's file changes.
     pub(super) hears_of_credentials: bool,
     pub(super) timers: Timers<Timer>,
-    pub(super) watchdog: Watchdog,
+    pub(super) watchdog: Watchdog<Arc<Alarm>>,
     pub(super) waker: Arc<Flag>,
 
     /// The tags of the program's descriptors, and what has been seen of them since the last poll.
@@ -49,7 +49,9 @@ pub(crate) struct Engine {
     pub(super) caught_up: bool,
     /// The work that may still be done before the clock is next read.
     pub(super) allowance: usize,
+    /// When the kernel was last asked for news, and when that was last considered.
     pub(super) checked_at: Instant,
+    pub(super) kept_at: Instant,
     swept_at: Instant,
     /// How long a connection stays active unused.
     pub(super) sweep_every: Duration,
@@ -57,7 +59,7 @@ pub(crate) struct Engine {
 }
 
 impl Engine {
-    pub(super) fn new(reactor: Arc<Reactor>, watchdog: Watchdog, waker: Arc<Flag>) -> Self {
+    pub(super) fn new(reactor: Arc<Reactor>, alarm: Arc<Alarm>, waker: Arc<Flag>) -> Self {
         let now = Instant::now();
         Self {
             reactor,
@@ -66,7 +68,7 @@ impl Engine {
             lobby: Lobby::default(),
             hears_of_credentials: false,
             timers: Timers::default(),
-            watchdog,
+            watchdog: Watchdog::new(alarm),
             waker,
             watched: HashMap::new(),
             seen: HashMap::new(),
@@ -80,6 +82,7 @@ impl Engine {
             caught_up: false,
             allowance: 0,
             checked_at: now,
+            kept_at: now,
             swept_at: now,
             sweep_every: super::idle::Idle::default().sweep_every(),
             ticking: false,
@@ -96,7 +99,7 @@ impl Engine {
         let mut room = [MaybeUninit::uninit(); _];
         let ready = self.reactor.wait(&mut room, timeout);
         let (now, uninterrupted) = (Instant::now(), ready.is_some());
-        self.checked_at = now;
+        (self.checked_at, self.kept_at) = (now, now);
         if now - self.swept_at >= self.sweep_every {
             self.swept_at = now;
             self.connections.park(false);
@@ -155,6 +158,13 @@ impl Engine {
             self.timers.set(Timer::Tick, self.checked_at + TICK);
         }
         self.timers.next()
+    }
+
+    /// Whether the kernel could tell of anything more urgent than a newcomer or a death.
+    pub(super) fn awaits_kernel(&self) -> bool {
+        !self.connections.are_polled()
+            || !self.watched.is_empty()
+            || Arc::strong_count(&self.waker) > 1
     }
 
     #[inline]

@@ -31,7 +31,7 @@ pub(super) struct Outer {
 impl Poller {
     /// A handle that interrupts this poller's wait.
     pub fn waker(&self) -> Waker {
-        self.waker.clone()
+        Waker(self.waker.upgrade().expect("the engine has it"))
     }
 
     /// Yields [`Event::Descriptor`] whenever `fd` *becomes* readable or writable, and once for

@@ -75,10 +75,10 @@ impl Shared {
                 return Next::Retry;
             };
             let engine = &mut *turn.value;
-            if std::mem::replace(&mut taken_over, true) && !engine.watchdog.covered {
+            if std::mem::replace(&mut taken_over, true) && !engine.watchdog.is_covered() {
                 return Next::Nothing;
             }
-            engine.watchdog.covered = true;
+            engine.watchdog.cover();
             engine.check(Some(Duration::ZERO));
             let (now, worked) = (engine.checked_at, engine.connections.turn());
             if engine.has_events()

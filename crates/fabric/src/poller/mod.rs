@@ -22,8 +22,8 @@ pub(crate) mod watchdog;
 
 use std::fmt;
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Weak};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
@@ -36,7 +36,6 @@ use helper::Shared;
 pub use idle::Idle;
 use idle::Spinner;
 use rustix::event::epoll::EventFlags;
-use watchdog::{AWAY, Watchdog};
 
 use crate::counters::Counters;
 use crate::error::During;
@@ -52,7 +51,7 @@ const BROKEN: &str = "an earlier call on this poller panicked";
 
 /// One thread's view of many connections: it takes operations and messages, and yields events.
 ///
-/// The calling thread does the work. If it stays away for a millisecond, a background thread
+/// The calling thread does the work. If it stays away for some milliseconds, a background thread
 /// takes over until it is back: peers are accepted and served, and backlogs drain, whatever the
 /// program is busy with. For more cores, make more pollers.
 ///
@@ -82,7 +81,8 @@ pub struct Poller {
     shared: Arc<Shared>,
     helper: Option<JoinHandle<()>>,
     spinner: Spinner,
-    waker: Waker,
+    /// The engine has the flag, and so can tell whether anybody else does.
+    waker: Weak<Flag>,
     outer: Option<foreign::Outer>,
     generation: Generation,
 }
@@ -107,11 +107,7 @@ impl Poller {
             (Arc::new(Reactor::new()?), Arc::new(Alarm::new()?), Arc::new(Flag::new()?));
         reactor.watch(waker.as_fd(), Token::Waker, EventFlags::IN)?;
         let shared = Arc::new(Shared {
-            engine: Baton::new(Engine::new(
-                reactor.clone(),
-                Watchdog::new(alarm.clone()),
-                waker.clone(),
-            )),
+            engine: Baton::new(Engine::new(reactor.clone(), alarm.clone(), waker.clone())),
             reactor,
             alarm,
             asleep: AtomicBool::new(false),
@@ -125,7 +121,7 @@ impl Poller {
             shared,
             helper: Some(helper),
             spinner,
-            waker: Waker(waker),
+            waker: Arc::downgrade(&waker),
             outer: None,
             generation,
         })
@@ -366,8 +362,8 @@ impl Poller {
     fn with_engine<T>(&mut self, change: impl FnOnce(&mut Engine) -> T) -> Result<T> {
         let mut engine = self.engine()?;
         let result = change(&mut engine);
-        if engine.watchdog.covered {
-            engine.watchdog.expect_back(Instant::now(), AWAY);
+        if engine.watchdog.is_covered() {
+            engine.watchdog.expect_back(Instant::now());
         }
         Ok(result)
     }

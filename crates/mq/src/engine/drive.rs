@@ -4,7 +4,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use farlane_fabric::parts::{AWAY, Flag, HOLD, Reactor, Spinner};
+use farlane_fabric::parts::{Flag, HOLD, Reactor, Spinner};
 
 use super::{Engine, Phase};
 use crate::link::Link;
@@ -110,7 +110,7 @@ impl Engine {
     /// still serves its peers, and is not taken to be away.
     #[inline(always)]
     pub fn leave(&mut self) {
-        if self.pipes.pace.work >= ALLOWANCE || self.watchdog.is_covered {
+        if self.pipes.pace.work >= ALLOWANCE || self.watchdog.is_covered() {
             self.keep_house();
         }
     }
@@ -120,7 +120,7 @@ impl Engine {
         self.dismiss();
         let now = Instant::now();
         // If the helper has covered, it has been seeing to everything until now.
-        let is_time = !self.watchdog.is_covered && now - self.checked_at >= CHECK_BUSY;
+        let is_time = !self.watchdog.is_covered() && now - self.checked_at >= CHECK_BUSY;
         if is_time {
             self.next_timer();
             self.check(Some(Duration::ZERO));
@@ -128,9 +128,9 @@ impl Engine {
         }
         self.pipes.pace.work = 0;
         if std::mem::take(&mut self.pipes.pace.holds) {
-            self.watchdog.expect_back(now, HOLD);
-        } else if is_time || self.watchdog.is_covered {
-            self.watchdog.expect_back(now, AWAY);
+            self.watchdog.expect_within(now, HOLD);
+        } else if is_time || self.watchdog.is_covered() {
+            self.watchdog.expect_back(now);
         }
     }
 
@@ -286,7 +286,7 @@ impl Engine {
             } else if deadline.is_some_and(|deadline| now >= deadline) {
                 break Err(Error::NotReady);
             }
-            self.watchdog.expect_back(now, AWAY);
+            self.watchdog.expect_back(now);
             if worked {
                 spinner.learn(idle_since, now);
                 (idle_since, now) = (now, Instant::now());
@@ -304,7 +304,7 @@ impl Engine {
         if !is_immediate {
             spinner.learn(idle_since, now);
         }
-        self.watchdog.expect_back(now, AWAY);
+        self.watchdog.expect_back(now);
         outcome
     }
 
@@ -318,7 +318,7 @@ impl Engine {
         asleep.store(false, Ordering::SeqCst);
         // The helper ignores a time that comes during the sleep, so it may have to be set again.
         self.checked_at = Instant::now();
-        self.watchdog.expect_back(self.checked_at, AWAY);
+        self.watchdog.expect_back(self.checked_at);
         is_interrupted
     }
 

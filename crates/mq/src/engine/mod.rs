@@ -24,7 +24,7 @@ pub(crate) use drive::{Deadline, Waiting};
 use farlane_fabric::parts::{Reactor, Timers};
 use rustix::event::epoll::EventFlags;
 use slab::Slab;
-use watchdog::Watchdog;
+use watchdog::{Bell, Watchdog};
 
 use crate::context::Shared;
 use crate::limits::{LEAST_HEADWAY, TRIM_AFTER};
@@ -147,7 +147,7 @@ impl Engine {
             pipes,
             options: Arc::new(options),
             mailbox,
-            watchdog: Watchdog::new(context.clone(), reactor.clone(), slot)?,
+            watchdog: Watchdog::new(Bell::new(context.clone(), reactor.clone(), slot)?),
             has_news: false,
             phase: Phase::Open,
             observer: None,

@@ -277,7 +277,7 @@ impl Drop for Core {
         let closed = self.cell.engine.take().map(|mut engine| {
             engine.close();
             if !engine.has_closed() {
-                engine.watchdog.expect_back(Instant::now(), Duration::ZERO);
+                engine.watchdog.expect_within(Instant::now(), Duration::ZERO);
             }
             engine.has_closed()
         });
