@@ -132,6 +132,7 @@ impl Engine {
         self.pipes.recount(id);
         // A part that has begun is finished. On shm, so are a few more large ones that are there.
         let is_mid_frame = !self.pipes[id].connection().data().decoder.is_between_frames();
+        self.pipes.has_caught_up &= !is_mid_frame;
         Ok((has_read, has_read && (is_mid_frame || (is_shared && missing > 0))))
     }
 

@@ -13,7 +13,7 @@ mod stream;
 pub(crate) use connection::{Connection, Moving, Setup, Side, Stage};
 pub(crate) use fabric::{Fabric, News};
 pub(crate) use inproc::{End, Note};
-pub(crate) use shm::Shm;
+pub(crate) use shm::{COSTLY_FROM, Shm};
 pub(crate) use stream::{Carrier, Framing, Stream};
 
 use crate::Origin;

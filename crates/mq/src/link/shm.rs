@@ -2,6 +2,7 @@
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use farlane_fabric::parts::Ring;
 
@@ -15,10 +16,18 @@ use crate::{Failure, Message, Origin};
 /// then go straight to its own buffer.
 const GLIMPSE: usize = 256;
 
+/// From this size a part's copies cost more than all else that is done for it.
+pub(crate) const COSTLY_FROM: usize = 2 << 10;
+
+/// How long a send waits for the reader to make room, and how many then do not if it has made none.
+const PATIENCE: Duration = Duration::from_micros(3);
+const REST: u32 = 64;
+
 pub(crate) struct Shm {
     pub ring: Ring,
-    /// The last read ended inside a record.
-    is_mid_record: bool,
+    /// The last read ended inside a record, and not with a costly part, which others like it may follow.
+    is_mid_run: bool,
+    rests: u32,
     /// This end's buffers that the peer has or will have, by slot.
     seats: Vec<Option<Seat>>,
     /// What is to be said of the large body at the front of the outbox, and whether it has been.
@@ -42,7 +51,7 @@ struct Seat {
 impl Shm {
     pub fn new(ring: Ring) -> Self {
         let (seats, tally) = (Vec::new(), Arc::default());
-        Self { ring, is_mid_record: false, seats, announcement: None, tally, writable: 0 }
+        Self { ring, is_mid_run: false, rests: 0, seats, announcement: None, tally, writable: 0 }
     }
 
     /// It stops after a record that may end with a loan, so that the socket can weigh each against its
@@ -59,13 +68,13 @@ impl Shm {
             };
             // A target that has bytes already is such a body.
             let wanted =
-                if self.is_mid_record || start > 0 { available } else { available.min(GLIMPSE) };
+                if self.is_mid_run || start > 0 { available } else { available.min(GLIMPSE) };
             let count = wanted.min(end - target.len());
             self.ring.read(target, count);
-            self.is_mid_record = count < available;
+            self.is_mid_run = count < available && (start == 0 || target.len() < COSTLY_FROM);
             let may_lend = available == 1
                 || matches!(target[start..].last_chunk(), Some([2 | 3, 0, 0, 0, 0, _, _, _, _, _]));
-            if self.is_mid_record || may_lend || target.len() == end {
+            if count < available || may_lend || target.len() == end {
                 return Ok(());
             }
         }
@@ -87,7 +96,30 @@ impl Shm {
         is_written
     }
 
-    /// Likewise, for one short part.
+    /// Waits a moment for a reader that is draining the ring. True if `len` more bytes can then go
+    /// straight in. Otherwise the outbox has shrunk by twice that, or the reader is slow.
+    ///
+    /// A writer that ran ahead through the outbox would copy everything twice, out of cold memory, for
+    /// as long as the stream lasted.
+    pub fn make_room(&mut self, outbox: &mut Outbox, len: usize) -> bool {
+        if self.rests > 0 {
+            self.rests -= 1;
+            return false;
+        }
+        let (start, enough) = (Instant::now(), outbox.queue.size().saturating_sub(2 * len));
+        while start.elapsed() < PATIENCE {
+            self.flush(outbox);
+            match outbox.is_empty() {
+                true if self.ring.has_room(len) => return true,
+                false if outbox.queue.size() <= enough => return false,
+                _ => std::hint::spin_loop(),
+            }
+        }
+        self.rests = REST;
+        false
+    }
+
+    /// As [`write_message`](Self::write_message), for one short part.
     #[inline(always)]
     pub fn write_short(&mut self, len: u8, bytes: &[u8]) -> bool {
         let is_written = self.ring.write_whole(&[0, len], bytes);

@@ -3,8 +3,8 @@
 use std::time::{Duration, Instant};
 
 use super::{Marks, Pipe, PipeId, Pipes};
-use crate::limits::MARK;
-use crate::link::{Link, Note};
+use crate::limits::{LOAN_FROM, MARK};
+use crate::link::{COSTLY_FROM, Link, Note};
 use crate::message::Part;
 use crate::queue::Queue;
 use crate::wire::command::Command;
@@ -81,15 +81,17 @@ impl Pipes {
         self.counts.sent += 1;
         self.pace.work += 1 + (last.bytes.len() >> 10);
         let is_written = match &mut pipe.link {
-            Link::Stream(connection) if pipe.outbox.is_empty() => match connection.ring() {
-                Some(shm) => shm.write_message(draft, last.bytes),
-                None => false,
-            },
+            Link::Stream(connection) => connection.ring().is_some_and(|shm| {
+                (pipe.outbox.is_empty() && shm.write_message(draft, last.bytes))
+                    || ((COSTLY_FROM..LOAN_FROM).contains(&last.bytes.len())
+                        && shm.make_room(&mut pipe.outbox, draft.size() + last.bytes.len())
+                        && shm.write_message(draft, last.bytes))
+            }),
             Link::Inproc(end) => {
                 self.counts.abandoned += u64::from(!end.send(draft, last));
                 true
             }
-            _ => false,
+            Link::Down => false,
         };
         if !is_written {
             self.queue(id, draft, last);

@@ -30,6 +30,9 @@ const RECORD: usize = (16 << 10) - ring::STAMP;
 const CLAIM_AHEAD: u64 = 12;
 const FURTHEST_CLAIM: u64 = 64;
 
+/// From this size the C library copies with instructions that write whole lines without fetching them.
+const WHOLE_LINES: usize = 2 << 10;
+
 /// A connection's memory file, before it has a peer.
 pub(crate) struct Rings {
     mapping: Mapping,
@@ -106,7 +109,7 @@ impl Shm {
         // The fence in `commit` waits for the line to come from the reader's cache, unless it was
         // asked for early. In a conversation that would only make the reader fetch it back.
         self.streak += 1;
-        if self.streak > 2 {
+        if self.streak > 2 && len < WHOLE_LINES {
             let lines = ring::lines_for(len);
             let first = (CLAIM_AHEAD * lines).min(FURTHEST_CLAIM);
             for line in (first..first + lines).map_while(|it| self.producer.free_line::<Half>(it)) {

@@ -15,6 +15,7 @@ use super::layout::Direction;
 use crate::error::During;
 use crate::limits::{LOAN_BYTES, MAX_LOANS, MAX_MESSAGE};
 use crate::memory::{Buffer, Loan, Mapping, MemoryFile, Pages, Receipt};
+use crate::sys::cache::prefetch_to_write;
 use crate::sys::fork::Generation;
 use crate::wire::frame::Frame;
 use crate::{Error, Message, Result};
@@ -137,6 +138,11 @@ impl Sharing {
 
     /// The message that a loan frame announces. A fresh buffer is mapped `writable` if asked.
     pub fn borrow(&mut self, slot: u8, fresh: bool, len: usize, writable: bool) -> Result<Message> {
+        // Both ends' flags were last written by the peer, and are next written here: when an earlier
+        // message is dropped, and when this one is answered.
+        for direction in self.directions {
+            prefetch_to_write(self.flags.word(direction.loan_flag(0)).as_ptr().cast());
+        }
         if fresh {
             let files = self.take_files()?;
             let file = files.first().ok_or(Errno::MFILE).during("receive a large message")?;
