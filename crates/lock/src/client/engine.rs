@@ -125,16 +125,21 @@ impl Engine {
         Ok(transaction)
     }
 
-    /// True if the claim was held until now.
     #[inline]
-    pub fn release(&mut self, transaction: u64) -> bool {
-        let was_held = matches!(self.session.status(transaction, self.now), Status::Held(_));
-        let until = self.session.trust_in(transaction);
+    pub fn release(&mut self, transaction: u64) {
         self.session.release(transaction).into_iter().for_each(|node| self.speak_soon(node));
         if !(self.sleepers.is_empty() && self.watchers.is_empty()) {
             self.woken.extend(self.sleepers.remove(&transaction));
             self.woken.extend(self.watchers.remove(&transaction).into_iter().flatten());
         }
+    }
+
+    /// Likewise. True if the claim was held until now.
+    #[inline]
+    pub fn release_held(&mut self, transaction: u64) -> bool {
+        let was_held = matches!(self.session.status(transaction, self.now), Status::Held(_));
+        let until = self.session.trust_in(transaction);
+        self.release(transaction);
         // The clock is read once the release is on its way.
         was_held && until.is_some_and(|end| clock() < end)
     }

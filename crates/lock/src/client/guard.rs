@@ -129,7 +129,10 @@ impl Guard {
     pub fn release(mut self) -> Result<()> {
         let (transaction, owner) =
             (std::mem::take(&mut self.claim.transaction), &self.claim.client.0);
-        owner.with(|engine| engine.release(transaction))?.then_some(()).ok_or(Error::LeaseEnded)?;
+        owner
+            .with(|engine| engine.release_held(transaction))?
+            .then_some(())
+            .ok_or(Error::LeaseEnded)?;
         owner.wait(transaction, None, |engine| {
             (engine.status(transaction) != Status::Pending).then_some(Ok(()))
         })

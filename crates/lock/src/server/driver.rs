@@ -71,6 +71,8 @@ pub(super) struct Driver {
     /// When a datagram last came, while they are being spun for.
     heard_at: Option<Instant>,
     spinner: Spinner,
+    /// How it waits while it has a client.
+    idle: Idle,
     datagram: Vec<u8>,
     timer: Option<Instant>,
     scribe: mpsc::Sender<(u64, Record)>,
@@ -101,8 +103,6 @@ impl Driver {
         office: Option<Office>,
         scribe: mpsc::Sender<(u64, Record)>,
     ) -> Self {
-        let mut spinner = Spinner::default();
-        spinner.idle = idle;
         Self {
             poller,
             service,
@@ -111,7 +111,8 @@ impl Driver {
             sessions: HashMap::default(),
             udp: None,
             heard_at: None,
-            spinner,
+            spinner: Spinner::default(),
+            idle,
             datagram: Vec::new(),
             timer: None,
             scribe,
@@ -148,6 +149,10 @@ impl Driver {
     /// Sets the service's timer, and has the journal catch up. A server that nobody uses writes nothing.
     #[inline]
     fn keep_house(&mut self) {
+        let idle = if self.links.is_empty() { Idle::Sleep } else { self.idle };
+        if std::mem::replace(&mut self.spinner.idle, idle) != idle {
+            self.poller.set_idle(idle);
+        }
         if self.office.as_ref().is_some_and(|office| office.is_due(&self.service)) {
             self.review();
         }

@@ -130,9 +130,8 @@ impl Server {
         journal: Journal,
         options: &ServerOptions,
     ) -> Result<Self> {
-        let (mut poller, (sender, orders), (scribe, records)) =
+        let (poller, (sender, orders), (scribe, records)) =
             (Poller::new()?, mpsc::channel(), mpsc::channel());
-        poller.set_idle(options.idle);
         let post = Post(sender, poller.waker());
         let mut server = Self { post: post.clone(), has_udp: options.udp, threads: Vec::new() };
 
