@@ -10,6 +10,7 @@ use crate::requests::check_against_a_model;
 
 cases![
     files_work_where_io_uring_is_blocked,
+    files_work_where_a_ring_cannot_be_entered,
     a_block_device_is_a_volume,
     a_full_disk_fails_that_request_alone,
     a_file_that_is_cut_short_gives_errors,
@@ -17,9 +18,17 @@ cases![
 ];
 
 fn files_work_where_io_uring_is_blocked() {
+    files_work_without(libc::SYS_io_uring_setup);
+}
+
+fn files_work_where_a_ring_cannot_be_entered() {
+    files_work_without(libc::SYS_io_uring_enter);
+}
+
+fn files_work_without(call: libc::c_long) {
     let mut command = shell("exec farlane serve --json --verbose --cache off");
     // SAFETY: the function makes two system calls and allocates nothing.
-    unsafe { command.pre_exec(|| forbid([libc::SYS_io_uring_setup; 2])) };
+    unsafe { command.pre_exec(move || forbid([call; 2])) };
     let mut node = Running::spawn(command);
     node.address();
     node.logs("io_uring fails");

@@ -57,8 +57,9 @@ pub(super) struct Disks {
 
 impl Disks {
     pub fn new(desk: &mut Desk<Order>) -> Self {
-        let ring = IoUring::builder().setup_cqsize(IN_RING).build(SUBMISSIONS);
-        let ring = ring
+        // A filter of system calls may let a ring be made, and not be entered.
+        let ring = (IoUring::builder().setup_cqsize(IN_RING).build(SUBMISSIONS))
+            .and_then(|ring| ring.submit().map(|_| ring))
             .inspect_err(|error| {
                 tracing::info!("threads do the file I/O, since io_uring fails: {error}")
             })
