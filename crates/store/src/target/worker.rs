@@ -130,7 +130,11 @@ impl Worker {
             }
             self.take_turns();
             if self.visitors.is_busy() {
-                self.visitors.take_turns(&mut self.desk.poller, &mut self.disks);
+                self.visitors.take_turns(
+                    !self.queues.is_empty(),
+                    &mut self.desk.poller,
+                    &mut self.disks,
+                );
             }
             self.disks.submit();
         }

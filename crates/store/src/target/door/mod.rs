@@ -2,13 +2,14 @@
 //!
 //! The control thread accepts at the `doors`, and counts the `strangers`. Each connection is then one of a worker's `visitors`,
 //! and gets a `seat` at a volume that the `exports` show it. `nbd` and `nvme` do no I/O: a `stream`
-//! moves their bytes, through `queues` and `buffers`. `vhost` works in its guest's memory.
+//! moves their bytes, through `queues` and `buffers`, at a `pace`. `vhost` works in its guest's memory.
 
 mod buffers;
 mod doors;
 mod exports;
 mod nbd;
 mod nvme;
+mod pace;
 mod queues;
 mod seat;
 mod strangers;

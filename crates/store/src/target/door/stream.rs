@@ -10,6 +10,7 @@ use farlane_fabric::parts::Caller;
 use slab::Slab;
 
 use super::buffers::{Buffer, Purse};
+use super::pace::Pace;
 use super::queues::{Input, Output, Payload};
 use super::seat::{Lobby, Seat};
 use super::visitors::{Means, Presence, Turn, Visitor};
@@ -118,6 +119,7 @@ pub(super) struct Stream<S: Speaker> {
     /// The next to begin.
     held: Option<Work<S::Note>>,
     phase: Phase,
+    pace: Pace,
     /// Whether anything has come since the last turn, and whether any of it may be unread.
     was_heard: bool,
     is_readable: bool,
@@ -147,6 +149,7 @@ impl<S: Speaker + 'static> Stream<S> {
             on_disk: Slab::new(),
             meter: None,
             phase: Phase::Open,
+            pace: Pace::default(),
             held: None,
             was_heard: false,
             is_readable: true,
@@ -208,7 +211,10 @@ impl<S: Speaker> Stream<S> {
     fn step(&mut self) -> Result<bool> {
         match self.speaker.step(&mut self.wire) {
             Ok(Step::Taken) => {}
-            Ok(Step::Run(work)) => self.held = Some(work),
+            Ok(Step::Run(work)) => {
+                self.pace.note_request();
+                self.held = Some(work);
+            }
             Ok(wait @ (Step::NeedsInput | Step::NeedsBuffer)) => {
                 let taken = self.wire.purse.taken();
                 self.send()?;
@@ -310,7 +316,10 @@ impl<S: Speaker> Stream<S> {
         }
         match self.wire.input.receive(&mut self.caller) {
             Ok(0) => self.is_gone = true,
-            Ok(count) => self.moved += count,
+            Ok(count) => {
+                self.pace.note_bytes();
+                self.moved += count;
+            }
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => self.is_readable = false,
             Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
             Err(error) => self.lose(error)?,
@@ -378,6 +387,11 @@ impl<S: Speaker> Visitor for Stream<S> {
             }
             // The socket has taken more after all, and so may never say that it has room.
             Phase::Open if self.wire.output.len() < backlog => Ok(Turn::Again),
+            Phase::Open if turn == Turn::Idle && !self.is_readable => {
+                let may_wait = means.is_alone && has_sent && self.on_disk.is_empty();
+                self.is_readable = may_wait && self.pace.give_head_start();
+                Ok(if self.is_readable { Turn::Again } else { Turn::Idle })
+            }
             _ => Ok(turn),
         }
     }

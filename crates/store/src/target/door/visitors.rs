@@ -74,6 +74,8 @@ pub(super) enum Turn {
 /// What a visitor needs of its worker.
 pub(super) struct Means<'a> {
     pub poller: &'a mut Poller,
+    /// Nobody else is served by its thread.
+    pub is_alone: bool,
     disks: &'a mut Disks,
     index: usize,
     jobs: &'a mut Jobs,
@@ -147,8 +149,14 @@ impl Entry {
 
     /// True if it waits for something that tells nobody.
     #[inline]
-    fn take_turn(&mut self, index: usize, poller: &mut Poller, disks: &mut Disks) -> bool {
-        let mut means = Means { poller, disks, index, jobs: &mut self.jobs };
+    fn take_turn(
+        &mut self,
+        index: usize,
+        is_alone: bool,
+        poller: &mut Poller,
+        disks: &mut Disks,
+    ) -> bool {
+        let mut means = Means { poller, is_alone, disks, index, jobs: &mut self.jobs };
         let turn = if self.has_ended { Ok(Turn::Idle) } else { self.visitor.take_turn(&mut means) };
         self.stranger.take_if(|_| self.visitor.seat().is_some());
         match turn {
@@ -253,11 +261,12 @@ impl Visitors {
         });
     }
 
-    pub fn take_turns(&mut self, poller: &mut Poller, disks: &mut Disks) {
+    pub fn take_turns(&mut self, has_queues: bool, poller: &mut Poller, disks: &mut Disks) {
+        let is_alone = !has_queues && self.entries.len() == 1;
         self.ready.retain(|&index| {
             let entry = &mut self.entries[index];
             let (is_late, is_short) =
-                (entry.take_turn(index, poller, disks), self.pool.was_short.take());
+                (entry.take_turn(index, is_alone, poller, disks), self.pool.was_short.take());
             self.was_short |= is_short;
             if is_late || is_short {
                 self.late.insert(index);
