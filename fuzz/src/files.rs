@@ -3,6 +3,7 @@
 use std::fs;
 use std::path::PathBuf;
 
+use farlane_cluster::Url;
 use farlane_fabric::auth::{Access, Credential, Permit, Resource};
 use farlane_fabric::{Address, Descriptor, Domain, Rights};
 use farlane_lock::{Server, ServerOptions};
@@ -37,6 +38,7 @@ impl Target for Texts {
             &Keypair::generate().public.to_string(),
             "far://host:1,[::1]:2/a%20b?lane=tcp&auth=a/b&advertise=x:3&device=d",
             "far:///name?via=bridge&listen=10.0.0.1:0&insecure",
+            "etcd://host,[::1]:2/main?tls&ca=a%20b&cert=c&key=d&user=e&password-file=f",
         ];
         texts.map(Into::into).into()
     }
@@ -45,6 +47,7 @@ impl Target for Texts {
         let text = &String::from_utf8_lossy(input);
         survives(text, Credential::to_text)
             | survives(text, Address::to_string)
+            | survives(text, Url::to_string)
             | survives(text, Descriptor::to_string)
             | survives(text, Key::to_string)
     }

@@ -4,12 +4,15 @@
 //! behind a parser too. Where a tag, a checksum or a cipher would stop every mutation, the target
 //! applies it after the mutation.
 
+mod counters;
 mod doors;
 mod fabric;
 mod files;
 mod locks;
+mod metrics;
 mod pools;
 mod sockets;
+mod vhost;
 mod volumes;
 mod wire;
 
@@ -38,8 +41,11 @@ pub const TARGETS: &[(&str, Start)] = &[
     ("curve", |place| Box::new(sockets::Zmtp::new(place, true))),
     ("nbd", |place| Box::new(doors::Nbd::new(place))),
     ("nvme", |_| Box::new(doors::Nvme::new())),
+    ("vhost", |place| Box::new(vhost::FrontEnd::new(place))),
     ("locks", |place| Box::new(locks::Locks::new(place))),
     ("texts", |_| Box::new(files::Texts)),
     ("data-directory", |place| Box::new(files::DataDirectory(place.join("data")))),
     ("pool", |place| Box::new(pools::PoolFile::new(place))),
+    ("counters", |_| Box::new(counters::Table)),
+    ("metrics", |_| Box::new(metrics::Port::new())),
 ];
