@@ -14,7 +14,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let address = std::env::args().nth(1).ok_or("give a volume's address")?;
     let memory = Memory::new(DEPTH * BLOCK)?;
     let mut queue = Queue::open(&address, &memory, &Options::new())?;
-    let size = queue.volume().size;
+    let size = queue.info().size;
 
     let mut offsets = (0..size).step_by(BLOCK);
     let (mut free, mut ranges) = (Vec::from_iter(0..DEPTH), vec![0..0; DEPTH]);

@@ -5,7 +5,7 @@ use std::ffi::c_int;
 use std::sync::{Arc, LazyLock, Mutex, Weak};
 use std::time::Duration;
 
-use farlane_fabric::parts::{lock, spawn_quiet};
+use farlane_fabric::parts::{Backoff, lock, spawn_quiet};
 use farlane_mq::limits::MONITOR_EVENTS;
 use farlane_mq::{self as mq, Error, Event, Failure, Flags, Happened, Pair};
 
@@ -125,10 +125,9 @@ impl Outlet {
 }
 
 fn deliver(outlet: &Weak<Mutex<Outlet>>) {
-    let mut pause = PAUSES[0];
+    let mut backoff = Backoff::default();
     loop {
-        std::thread::sleep(pause);
-        pause = (pause * 2).min(PAUSES[1]);
+        std::thread::sleep(backoff.pause(PAUSES));
         let Some(outlet) = outlet.upgrade() else { return };
         let mut outlet = lock(&outlet);
         outlet.has_courier = !outlet.drain();

@@ -140,7 +140,7 @@ impl State {
             Some(given) if !endpoint.starts_with("inproc://") => {
                 // SAFETY: the program has handed this descriptor over.
                 let listener = unsafe { BorrowedFd::borrow_raw(given) };
-                let bound = self.call(|socket| socket.bind_with(endpoint, listener))?;
+                let bound = self.call(|socket| socket.bind_listener(endpoint, listener))?;
                 // SAFETY: as above; and it is forgotten here, so it is closed once.
                 drop(self.settings.listener.take().map(|fd| unsafe { OwnedFd::from_raw_fd(fd) }));
                 bound

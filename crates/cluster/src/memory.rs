@@ -1,10 +1,10 @@
 //! What a node keeps of its cluster on its own disk, in `cluster.json`.
 
 use std::collections::BTreeSet;
-use std::fs::File;
-use std::io::{self, Write};
+use std::io;
 use std::path::{Path, PathBuf};
 
+use farlane_fabric::parts::{random, replace_file};
 use farlane_lock::cluster::Map;
 use serde::{Deserialize, Serialize};
 
@@ -55,7 +55,7 @@ impl Memory {
             ))),
             Some(memory) => Ok((Self { path, ..memory.clone() }, memory.has_joined)),
             None => {
-                let (node, revoked) = (farlane_fabric::parts::random(), BTreeSet::new());
+                let (node, revoked) = (random(), BTreeSet::new());
                 let memory = Self {
                     path,
                     cluster: cluster.into(),
@@ -70,16 +70,7 @@ impl Memory {
     }
 
     pub fn save(&self) -> Result<()> {
-        let directory = self.path.parent().expect("it is in the data directory");
-        let save = || {
-            let mut file = tempfile::NamedTempFile::new_in(directory)?;
-            file.write_all(&[&keys::encode(self)[..], b"\n"].concat())?;
-            file.as_file().sync_data()?;
-            file.persist(&self.path)?;
-            File::open(directory)?.sync_all()
-        };
-        save().map_err(|error: io::Error| {
-            Error::Failed(format!("cannot write {:?}: {error}", self.path))
-        })
+        replace_file(&self.path, &[&keys::encode(self)[..], b"\n"].concat())
+            .map_err(|error| Error::Failed(format!("cannot write {:?}: {error}", self.path)))
     }
 }

@@ -123,6 +123,13 @@ mod tests {
     }
 
     #[test]
+    fn a_name_has_a_limit() {
+        let named = |len| format!("etcd://a/{}", "n".repeat(len)).parse::<Url>();
+        assert_eq!(named(MAX_NAME).unwrap().name.len(), MAX_NAME);
+        assert!(named(MAX_NAME + 1).unwrap_err().to_string().contains("at most 64"));
+    }
+
+    #[test]
     fn a_mistake_is_named_and_a_password_is_not() {
         for (text, words) in [
             ("http://a/main", "etcd://"),

@@ -105,6 +105,7 @@ impl Options {
     /// the smallest transfer goes straight between the socket and the region, at the cost of a
     /// system call or two for each frame; and the answer to a small write waits to go with the
     /// next message, until the poller finds the connection idle.
+    #[doc(hidden)]
     pub fn relay(mut self, relay: bool) -> Self {
         self.relay = relay;
         self
@@ -119,6 +120,7 @@ impl Options {
 
     /// For a connection that is made for another peer: the listener allows only what both this
     /// end's credential and that peer's do, and ends the connection if either is revoked.
+    #[doc(hidden)]
     pub fn on_behalf_of(mut self, peer: &Peer) -> Self {
         self.behalf = Some(peer.clone());
         self

@@ -53,6 +53,11 @@ pub const MAX_SWITCH_SLOTS: u32 = 1 << 18;
 /// The servers of one switch.
 pub const MAX_SWITCH_SERVERS: usize = 64;
 
+/// The clients and the tenants that a switch can know, of all its servers. Others are served by those.
+pub const MAX_SWITCH_CLIENTS: u32 = 1 << 15;
+/// See [`MAX_SWITCH_CLIENTS`].
+pub const MAX_SWITCH_TENANTS: u32 = 1 << 12;
+
 /// How long a server waits for a silent switch, before it recovers its locks without it.
 #[doc(hidden)]
 pub const SWITCH_SILENCE: Duration = Duration::from_secs(1);

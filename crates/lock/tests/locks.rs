@@ -202,7 +202,7 @@ fn a_holder_and_a_waiter_outlast_many_leases_without_a_call() {
         let (holder, waiter) = (connect(rig, lease), connect(rig, lease));
         let (held, pending) =
             (holder.acquire(Request::exclusive(1)).unwrap(), waiter.request(Request::exclusive(1)));
-        assert!(!held.lost().wait(Some(lease * 5 / 2)));
+        assert!(!held.lost().wait_timeout(lease * 5 / 2));
         held.release().unwrap();
         assert!(pending.wait().unwrap().is_held());
     });
@@ -215,7 +215,7 @@ fn a_lease_that_ends_fails_the_wait_tells_the_holder_and_is_not_revived() {
         let (held, pending) =
             (client.acquire(Request::exclusive(1)).unwrap(), client.request(Request::exclusive(1)));
         rig.server = None;
-        assert!(held.lost().wait(Some(PATIENCE)));
+        assert!(held.lost().wait_timeout(PATIENCE));
         assert_eq!(pending.wait().unwrap_err(), Error::LeaseEnded);
         rig.start();
         let again = client.acquire(Request::exclusive(1)).unwrap();

@@ -14,6 +14,9 @@ pub const MAX_IDENTITY: usize = 255;
 /// The longest command of a handshake, which has the peer's metadata.
 pub const MAX_HANDSHAKE: usize = 64 << 10;
 
+/// The properties of a handshake, which bounds what is kept of one.
+pub(crate) const MAX_PROPERTIES: usize = 256;
+
 /// The longest topic.
 pub const MAX_TOPIC: usize = 1 << 20;
 
@@ -41,6 +44,7 @@ pub const RECEIVE_BYTES: usize = 64 << 20;
 pub const SEND_BYTES: usize = 1 << 30;
 
 /// A part of this size or more crosses shared memory as a loan.
+#[doc(hidden)]
 pub const LOAN_FROM: usize = farlane_fabric::parts::LOAN_FROM;
 
 /// The loans that a receiver keeps from one peer. It copies further ones out.

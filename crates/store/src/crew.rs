@@ -4,7 +4,8 @@ use std::sync::mpsc;
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use farlane_fabric::{Events, Idle, Poller, Polls, Waker};
+pub(crate) use farlane_fabric::parts::Mailbox;
+use farlane_fabric::{Events, Idle, Poller, Polls};
 use nix::sys::signal::{SigSet, Signal};
 use rustix::thread::{CpuSet, sched_setaffinity};
 use serde::Serialize;
@@ -59,26 +60,6 @@ impl Waiting {
     }
 }
 
-/// Where a thread's orders are left.
-pub(crate) struct Mailbox<T> {
-    sender: mpsc::Sender<T>,
-    waker: Waker,
-}
-
-impl<T> Mailbox<T> {
-    /// An order for a thread that has ended is dropped.
-    pub fn post(&self, order: T) {
-        let _ = self.sender.send(order);
-        self.waker.wake();
-    }
-}
-
-impl<T> Clone for Mailbox<T> {
-    fn clone(&self) -> Self {
-        Self { sender: self.sender.clone(), waker: self.waker.clone() }
-    }
-}
-
 /// What a thread works from. Its poller yields `Woken` when there are orders.
 pub(crate) struct Desk<T> {
     pub poller: Poller,
@@ -93,9 +74,10 @@ impl<T> Desk<T> {
     }
 
     fn idling(idle: Idle) -> Result<Self> {
-        let (mut poller, (sender, orders)) = (Poller::new()?, mpsc::channel());
+        let mut poller = Poller::new()?;
+        let (mailbox, orders) = Mailbox::new(&poller);
         let waiting = Waiting::new(&mut poller, idle);
-        Ok(Self { mailbox: Mailbox { sender, waker: poller.waker() }, poller, waiting, orders })
+        Ok(Self { mailbox, poller, waiting, orders })
     }
 
     #[inline]

@@ -91,3 +91,6 @@ pub(crate) const LINGER: Duration = Duration::from_secs(5);
 /// How long a target waits for a file's lock, which a killed target keeps until its last write
 /// has landed.
 pub(crate) const LOCK_WAIT: Duration = Duration::from_secs(2);
+
+/// The regions of a guest's memory: as many as QEMU and KVM can have.
+pub(crate) const MAX_GUEST_REGIONS: usize = 512;

@@ -42,6 +42,7 @@ impl Source {
     }
 
     /// `~/.config/farlane/credential`, or the same under `XDG_CONFIG_HOME`.
+    #[doc(hidden)]
     pub fn users_file() -> Option<PathBuf> {
         let base = std::env::var_os("XDG_CONFIG_HOME").map(PathBuf::from);
         let base = base.filter(|base| base.is_absolute());

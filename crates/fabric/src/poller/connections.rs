@@ -112,9 +112,9 @@ impl Connections {
         !self.active.is_empty()
     }
 
-    /// Whether a turn finds all that comes on any of them.
-    pub fn are_polled(&self) -> bool {
-        self.active_sockets == 0 && self.active.len() == self.entries.len()
+    /// Whether a turn finds all that comes on any of them. Other lanes than shm have words on a socket.
+    pub fn are_polled(&mut self) -> bool {
+        self.active.len() == self.entries.len() && !self.any_active(|it| it.link.shm().is_none())
     }
 
     pub fn has_events(&self) -> bool {

@@ -75,9 +75,14 @@ impl Engine {
             }
         }
         if is_time || self.watchdog.is_covered() {
-            self.watchdog.expect_back(now);
+            self.expect_back(now);
         }
         is_time
+    }
+
+    #[inline]
+    pub(super) fn expect_back(&mut self, now: Instant) {
+        self.watchdog.expect_back_for(now, self.timers.next());
     }
 
     /// The open session with this id, having first looked for credit if it had none.
@@ -239,7 +244,7 @@ impl Engine {
             if self.has_events() || deadline.is_some_and(|deadline| now >= deadline) {
                 break;
             }
-            self.watchdog.expect_back(now);
+            self.expect_back(now);
             if worked {
                 now = Instant::now();
             } else if spinner.has_time(idle_since, now, woke_peer) {
@@ -256,7 +261,7 @@ impl Engine {
         if timeout != Some(Duration::ZERO) && !self.has_events() {
             spinner.learn(idle_since, now);
         }
-        self.watchdog.expect_back(now);
+        self.expect_back(now);
     }
 
     /// False if a signal came.
@@ -272,7 +277,7 @@ impl Engine {
         asleep.store(false, Ordering::SeqCst);
         // The helper ignores an alarm that rings during the sleep, so it may have to be set again.
         self.checked_at = Instant::now();
-        self.watchdog.expect_back(self.checked_at);
+        self.expect_back(self.checked_at);
         uninterrupted
     }
 

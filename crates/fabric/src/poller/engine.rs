@@ -161,10 +161,10 @@ impl Engine {
     }
 
     /// Whether the kernel could tell of anything more urgent than a newcomer or a death.
-    pub(super) fn awaits_kernel(&self) -> bool {
-        !self.connections.are_polled()
-            || !self.watched.is_empty()
+    pub(super) fn awaits_kernel(&mut self) -> bool {
+        !self.watched.is_empty()
             || Arc::strong_count(&self.waker) > 1
+            || !self.connections.are_polled()
     }
 
     #[inline]

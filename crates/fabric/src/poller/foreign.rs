@@ -57,7 +57,10 @@ impl Poller {
     /// earlier timer with this tag.
     pub fn set_timer(&mut self, tag: u64, at: Instant) -> Result<()> {
         self.cancel_timer(tag);
-        self.with_engine(|engine| engine.timers.set(Timer::Program(tag), at))
+        self.with_engine(|engine| {
+            engine.timers.set(Timer::Program(tag), at);
+            engine.expect_back(Instant::now());
+        })
     }
 
     /// Makes sure that no later poll yields this timer.

@@ -16,6 +16,7 @@ mod helper;
 pub(crate) mod idle;
 #[allow(missing_docs, reason = "public only as hidden `parts`")]
 pub(crate) mod lobby;
+pub(crate) mod post;
 #[allow(missing_docs, reason = "public only as hidden `parts`")]
 pub(crate) mod timers;
 pub(crate) mod watchdog;
@@ -363,7 +364,7 @@ impl Poller {
         let mut engine = self.engine()?;
         let result = change(&mut engine);
         if engine.watchdog.is_covered() {
-            engine.watchdog.expect_back(Instant::now());
+            engine.expect_back(Instant::now());
         }
         Ok(result)
     }

@@ -74,10 +74,18 @@ impl<B: Bell> Watchdog<B> {
     /// Has the helper take over unless the program is back in time.
     #[inline]
     pub fn expect_back(&mut self, now: Instant) {
+        self.expect_back_for(now, None);
+    }
+
+    /// Likewise, and sooner than usual if something is `due` that only a driver would notice.
+    #[inline]
+    pub fn expect_back_for(&mut self, now: Instant, due: Option<Instant>) {
         if now > std::mem::replace(&mut self.seen_at, now) + AWAY[0] {
             self.here_since = now;
         }
-        self.expect_within(now, ((now - self.here_since) / AWAY_SHARE).clamp(AWAY[0], AWAY[1]));
+        let earned = (now - self.here_since) / AWAY_SHARE;
+        let limit = due.map_or(earned, |due| earned.min(due - now));
+        self.expect_within(now, limit.clamp(AWAY[0], AWAY[1]));
     }
 
     /// Has the helper take over within `limit`, but not before half the last limit has passed.
@@ -129,12 +137,14 @@ mod tests {
     }
 
     #[test]
-    fn a_break_or_a_burst_brings_the_helper_back_early() {
+    fn a_break_a_burst_or_a_timer_brings_the_helper_back_early() {
         let (mut watchdog, mut now) = (Watchdog::new(Cell::new(0)), Instant::now());
         assert!(call(&mut watchdog, &mut now, AWAY[1] * 10) > AWAY[0]);
         watchdog.expect_within(now, HOLD);
         assert!(call(&mut watchdog, &mut now, Duration::ZERO) <= HOLD);
         assert!(call(&mut watchdog, &mut now, CALL) > AWAY[0]);
+        watchdog.expect_back_for(now, Some(now + AWAY[0] * 2));
+        assert_eq!(call(&mut watchdog, &mut now, Duration::ZERO), AWAY[0] * 2);
         now += AWAY[0];
         assert!(call(&mut watchdog, &mut now, CALL) <= AWAY[0]);
     }

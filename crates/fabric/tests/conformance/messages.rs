@@ -98,6 +98,8 @@ fn kept_messages_stay_whole(test: &Test) {
     refused!(end.connection.receive(), Error::Closed);
     peer.finish();
     drop(end);
+    let lent = kept.iter().filter(|it| it.is_shared()).count();
+    assert!([0, farlane_fabric::limits::MAX_LOANS].contains(&lent), "{lent} were lent");
     (0..).zip(kept).for_each(|(seed, message)| assert_same(&message, &pattern(seed, 100 * KIB)));
 }
 

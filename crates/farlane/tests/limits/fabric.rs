@@ -3,13 +3,15 @@ use std::thread;
 use farlane::limits::*;
 use farlane::{Address, Block, Connection, Domain, Event, Events, Options, Poller, Rights};
 
-use crate::Case::{self, Edge, Growth};
-use crate::{PATIENCE, refused};
+use crate::Case::{self, Edge, Growth, Vast};
+use crate::{PATIENCE, refused, sparse};
 
 pub const CASES: &[(&str, Case)] = &[
     ("addresses", Edge(addresses)),
     ("greeting", Edge(greeting)),
     ("credit", Edge(credit)),
+    ("message_on_shm", Vast(|| message("shm"))),
+    ("message_on_tcp", Vast(|| message("tcp"))),
     ("blocks_on_shm", Growth(MAX_BLOCKS, |count| blocks("shm", count))),
     ("blocks_on_tcp", Growth(MAX_BLOCKS, |count| blocks("tcp", count))),
     ("connections_on_shm", Growth(1000, |count| connections("shm", count))),
@@ -53,6 +55,16 @@ fn credit() {
     (0..MAX_CREDIT_MESSAGES).for_each(|it| assert_eq!(*far.receive().unwrap(), it.to_le_bytes()));
     refused(with(MAX_CREDIT_MESSAGES + 1, 1), MAX_CREDIT_MESSAGES);
     refused(with(1, MAX_CREDIT_BYTES + 1), MAX_CREDIT_BYTES);
+}
+
+fn message(lane: &str) {
+    let (domain, bytes) = (Domain::new().unwrap(), sparse(MAX_MESSAGE + 1));
+    let mut listener = domain.listen(&format!("far://127.0.0.1:0?lane={lane}")).unwrap();
+    let mut near = domain.connect(&listener.address().to_string(), PATIENCE).unwrap();
+    let mut far = listener.accept_timeout(PATIENCE).unwrap();
+    refused(near.send(&bytes), MAX_MESSAGE);
+    near.send(&bytes[1..]).unwrap();
+    assert!(*far.receive().unwrap() == bytes[1..]);
 }
 
 /// Writes so many words in reverse order, in one operation.

@@ -27,6 +27,9 @@ const PATIENCE: Duration = Duration::from_secs(120);
 const MOST_SECONDS: u64 = 120;
 const MOST_MIB: u64 = 1024;
 
+/// A vast case may take so many times both.
+const VASTNESS: u64 = 12;
+
 /// Has the name of the case that this process is to run, and its size.
 const CASE: &str = "FARLANE_TEST_CASE";
 
@@ -34,6 +37,8 @@ const CASE: &str = "FARLANE_TEST_CASE";
 enum Case {
     /// What is at a limit works, and one more is refused.
     Edge(fn()),
+    /// The same, of one that takes gigabytes to reach. It runs with `--include-ignored`.
+    Vast(fn()),
     /// It is run at this size, and at a tenth of it.
     Growth(usize, fn(usize)),
 }
@@ -43,6 +48,13 @@ enum Case {
 fn refused<T>(result: Result<T, impl Display>, limit: impl Display) {
     let Err(error) = result else { panic!("more than {limit} was allowed") };
     assert!(error.to_string().contains(&limit.to_string()), "{error} does not name {limit}");
+}
+
+/// Bytes that take next to no memory, and differ from one mebibyte to the next.
+fn sparse(len: usize) -> Vec<u8> {
+    let mut bytes = vec![0; len];
+    bytes.iter_mut().rev().step_by(1 << 20).zip((1..=251).cycle()).for_each(|(to, it)| *to = it);
+    bytes
 }
 
 fn cases() -> Vec<(String, Case)> {
@@ -68,20 +80,22 @@ fn peak_kib() -> u64 {
 
 /// Runs a case here, and prints the microseconds and the KiB that it took.
 fn play(case: Case, size: usize) {
-    let (seconds, files) = (Some(MOST_SECONDS), getrlimit(Resource::Nofile).maximum);
+    let times = if matches!(case, Case::Vast(_)) { VASTNESS } else { 1 };
+    let (seconds, files) = (Some(MOST_SECONDS * times), getrlimit(Resource::Nofile).maximum);
     setrlimit(Resource::Cpu, Rlimit { current: seconds, maximum: seconds }).unwrap();
     setrlimit(Resource::Nofile, Rlimit { current: files, maximum: files }).unwrap();
     // No limit of the kernel's tells memory that is used from addresses that are set aside.
-    std::thread::spawn(|| {
-        while peak_kib() <= MOST_MIB << 10 {
+    let most = MOST_MIB * times;
+    std::thread::spawn(move || {
+        while peak_kib() <= most << 10 {
             std::thread::sleep(Duration::from_millis(100));
         }
-        eprintln!("it took over {MOST_MIB} MiB");
+        eprintln!("it took over {most} MiB");
         std::process::exit(1);
     });
     let before = peak_kib();
     match case {
-        Case::Edge(run) => run(),
+        Case::Edge(run) | Case::Vast(run) => run(),
         Case::Growth(_, run) => run(size),
     }
     let time = rustix::time::clock_gettime(rustix::time::ClockId::ProcessCPUTime);
@@ -109,7 +123,10 @@ fn cost_of(name: &str, size: usize) -> Result<(f64, f64), Failed> {
 }
 
 fn judge(name: &str, case: Case) -> Result<(), Failed> {
-    let Case::Growth(size, _) = case else { return cost_of(name, 0).map(drop) };
+    let Case::Growth(size, _) = case else {
+        return cost_of(name, 0)
+            .map(|(time, mib)| println!("{name} takes {time:.2} s and {mib:.0} MiB"));
+    };
     let (small, large) = (cost_of(name, size / 10)?, cost_of(name, size)?);
     let [times, memory] = [large.0 / small.0, large.1 / small.1.max(1.0)];
     println!(
@@ -126,8 +143,10 @@ fn main() -> ExitCode {
         play(cases().into_iter().find(|it| it.0 == name).unwrap().1, size.parse().unwrap());
         return ExitCode::SUCCESS;
     }
-    let trial =
-        |(name, case): (String, Case)| Trial::test(name.clone(), move || judge(&name, case));
+    let trial = |(name, case): (String, Case)| {
+        Trial::test(name.clone(), move || judge(&name, case))
+            .with_ignored_flag(matches!(case, Case::Vast(_)))
+    };
     libtest_mimic::run(&Arguments::from_args(), cases().into_iter().map(trial).collect())
         .exit_code()
 }

@@ -1,12 +1,15 @@
+use farlane::Domain;
 use farlane::pool::limits::*;
-use farlane::pool::{self, Map, Options, Pool, Source, Vector};
+use farlane::pool::{self, Map, Offer, Options, Pool, RemotePool, Source, Vector};
 
-use crate::Case::{self, Edge, Growth};
-use crate::refused;
+use crate::Case::{self, Edge, Growth, Vast};
+use crate::{PATIENCE, refused};
 
 pub const CASES: &[(&str, Case)] = &[
     ("roots", Edge(roots)),
     ("size", Edge(size)),
+    ("remote_read", Vast(remote_read)),
+    ("remote_reads", Edge(remote_reads)),
     ("map", Growth(1_000_000, map)),
     ("commits", Growth(2000, commits)),
 ];
@@ -33,6 +36,33 @@ fn size() {
     Vector::<u8>::zeros(&mut pool, LIMIT * 15 / 16).and_then(|_| pool.commit()).unwrap();
     drop(pool);
     refused(Vector::<u8>::zeros(&mut open(), MAX_SIZE), MAX_SIZE);
+}
+
+fn offered() -> (Offer, RemotePool) {
+    let domain = Domain::new().unwrap();
+    let offer = Offer::new(&domain, "pool", "far:///pool").unwrap();
+    (offer, RemotePool::open(&domain, "far:///pool", PATIENCE).unwrap())
+}
+
+fn remote_read() {
+    let mut pool = open();
+    let [most, more] =
+        [0, 1].map(|it| Vector::<u8>::zeros(&mut pool, MAX_REMOTE_READ + it).unwrap());
+    pool.commit().unwrap();
+    let (_offer, mut remote) = offered();
+    let mut len_of = |bytes: Vector<u8>| remote.lookup(|view| Ok(bytes.items(view)?.len() as u64));
+    assert_eq!(len_of(most).unwrap(), MAX_REMOTE_READ);
+    refused(len_of(more), MAX_REMOTE_READ);
+}
+
+fn remote_reads() {
+    let mut pool = open();
+    let one = pool.allocate(1u64).and_then(|one| pool.commit().map(|_| one)).unwrap();
+    let (_offer, mut remote) = offered();
+    let mut sum =
+        |count| remote.lookup(|view| (0..count).map(|_| view.read(one)).sum::<pool::Result<u64>>());
+    assert_eq!(sum(MAX_LOOKUP_READS).unwrap(), MAX_LOOKUP_READS);
+    refused(sum(MAX_LOOKUP_READS + 1), MAX_LOOKUP_READS);
 }
 
 fn map(count: usize) {

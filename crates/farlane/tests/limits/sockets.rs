@@ -7,14 +7,16 @@ use farlane::mq::{
     Context, Dealer, Flags, Happened, Options, Pub, Pull, Push, Router, Security, Sub,
 };
 
-use crate::Case::{self, Edge, Growth};
-use crate::{PATIENCE, refused};
+use crate::Case::{self, Edge, Growth, Vast};
+use crate::{PATIENCE, refused, sparse};
 
 pub const CASES: &[(&str, Case)] = &[
     ("names", Edge(names)),
     ("message", Edge(message)),
+    ("largest_message", Vast(largest_message)),
     ("monitor", Edge(monitor)),
     ("subscription_bytes", Edge(subscription_bytes)),
+    ("subscription_bytes_of_all", Vast(subscription_bytes_of_all)),
     ("parts_on_shm", Growth(MAX_PARTS, |count| parts("ipc://*", count))),
     ("parts_inproc", Growth(MAX_PARTS, |count| parts("inproc://parts", count))),
     ("subscriptions", Growth(500_000, subscriptions)),
@@ -74,6 +76,12 @@ fn message() {
     assert_eq!(pull.recv().unwrap(), "next");
 }
 
+fn largest_message() {
+    let ((mut push, mut pull), bytes) = (pipeline("ipc://*"), sparse(MAX_MESSAGE));
+    push.send(&bytes).unwrap();
+    assert!(*pull.recv().unwrap() == *bytes);
+}
+
 fn parts(endpoint: &str, count: usize) {
     let (mut push, mut pull) = pipeline(endpoint);
     push.send_parts((0..count).map(usize::to_le_bytes)).unwrap();
@@ -129,7 +137,32 @@ fn subscription_bytes() {
     assert!(events.any(|it| matches!(it.what, Happened::Disconnected(_))));
 }
 
-/// One dealer connects so many times, and each connection carries one message.
+/// Each subscriber stays just within its own limit, with long topics that differ at once.
+fn subscription_bytes_of_all() {
+    const TOPIC: usize = (64 << 10) - 256;
+    let (context, each) = (Context::new().unwrap(), MAX_PEER_SUBSCRIPTION_BYTES / (64 << 10));
+    let mut publisher = Pub::new(&context).unwrap();
+    let (endpoint, mut events) =
+        (publisher.bind("tcp://127.0.0.1:*").unwrap(), publisher.monitor().unwrap());
+    let topic = |number: usize| [&number.to_le_bytes()[..], &[0; TOPIC - 8]].concat();
+    let join = |numbers: std::ops::Range<usize>| {
+        let mut subscriber = Sub::new(&context).unwrap();
+        subscriber.configure(patient).and(subscriber.configure(|it| it.reconnect = None)).unwrap();
+        subscriber.connect(&endpoint).unwrap();
+        numbers.for_each(|it| subscriber.subscribe(topic(it)).unwrap());
+        subscriber
+    };
+    let (all, mut subscribers) = (MAX_SUBSCRIPTION_BYTES / (64 << 10), Vec::new());
+    for first in (0..all).step_by(each) {
+        let subscriber = subscribers.push_mut(join(first..first + each));
+        reach(&mut publisher, subscriber, &topic(first + each - 1));
+    }
+    let _another = join(all..all + 2);
+    let mut events = std::iter::from_fn(|| events.next_timeout(PATIENCE));
+    assert!(events.any(|it| matches!(it.what, Happened::Disconnected(_))));
+}
+
+/// So many dealers connect, and each connection carries one message.
 fn peers(count: usize) {
     let context = Context::new().unwrap();
     let mut router = Router::new(&context).unwrap();

@@ -144,7 +144,7 @@ fn tell(client: &Client, node: &str, number: usize) -> ! {
         let mut visit = || -> Result<(), Box<dyn std::error::Error>> {
             let bank = random.usize(..BANKS);
             let guard = client.acquire(Request::exclusive(bank as u64))?;
-            let options = Options::new().token(guard.token()).reconnect(patience());
+            let options = Options::new().token(guard.token()).reconnect_timeout(patience());
             let mut volume = Volume::open(&node.replace("/?", &format!("/{bank}?")), &options)?;
             for _ in 0..8 {
                 let serial = transfer(&mut volume, number, Duration::from_millis(10), &mut random)?;

@@ -173,7 +173,7 @@ fn volumes_are_found_among_several_targets() {
 fn a_name_on_two_targets_stays_one_volume() {
     let mut rigs = two_targets(["twin", "twin"]);
     let (mut bridge, brief) = (bridge_to(&rigs), Duration::from_millis(50));
-    let mut volume = Volume::open(&at("twin"), &options().reconnect(brief)).unwrap();
+    let mut volume = Volume::open(&at("twin"), &options().reconnect_timeout(brief)).unwrap();
     rigs[0].node.kill();
     assert_eq!(kind(Volume::open(&at("twin"), &options().timeout(brief))), ErrorKind::Unreachable);
 

@@ -20,7 +20,7 @@ cases![way:
 /// Rounds of random requests, of which those of one round do not overlap, beside a plain vector.
 pub fn check_against_a_model(queue: &mut Queue, seed: u64) {
     const AT_ONCE: usize = 8;
-    let (mut random, size) = (fastrand::Rng::with_seed(seed), queue.volume().size as usize);
+    let (mut random, size) = (fastrand::Rng::with_seed(seed), queue.info().size as usize);
     let (mut model, stripe) = (vec![0; size], size.div_ceil(AT_ONCE).next_multiple_of(512));
     for _ in 0..if emulated() { 12 } else { 60 } {
         let mut expected = Vec::new();

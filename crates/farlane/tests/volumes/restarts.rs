@@ -81,7 +81,7 @@ fn another_volume_is_not_taken_for_the_same(way: Way) {
 fn requests_fail_while_the_node_stays_away(way: Way) {
     let mut rig = Rig::new(way, "");
     rig.create("disk", MIB, Medium::File).write_at(0, &[1; 512]).unwrap();
-    let impatient: Options = options().reconnect(Duration::from_millis(50));
+    let impatient: Options = options().reconnect_timeout(Duration::from_millis(50));
     let (mut volume, mut sector) =
         (Volume::open(&rig.address("disk"), &impatient).unwrap(), [0; 512]);
     rig.node.kill();

@@ -28,7 +28,7 @@ fn a_reader_changes_nothing(way: Way) {
     let (address, memory) = (rig.address_for("alice", "disk"), Memory::new(MIB).unwrap());
     let mut queue = Queue::open(&address, &memory, &options()).unwrap();
     let mut node = Node::connect(&address, &options()).unwrap();
-    assert!(queue.volume().read_only && node.volumes().unwrap()[0].read_only);
+    assert!(queue.info().read_only && node.volumes().unwrap()[0].read_only);
     for request in
         [Request::write(0, 0..4096), Request::trim(0..4096), Request::write_zeroes(0..4096)]
     {

@@ -145,12 +145,17 @@ impl Guard {
 pub struct Lost<'a>(&'a Guard);
 
 impl Lost<'_> {
-    /// Blocks until the lock is lost, or for `timeout`. True if it is lost.
-    pub fn wait(self, timeout: Option<Duration>) -> bool {
+    /// Blocks until the lock is lost.
+    pub fn wait(self) {
+        self.wait_timeout(Duration::MAX);
+    }
+
+    /// Likewise, for `timeout` at most. True if it is lost.
+    pub fn wait_timeout(self, timeout: Duration) -> bool {
         let (start, waker) = (Instant::now(), super::shared::this_thread());
         let mut this = std::pin::pin!(self);
         while this.as_mut().poll(&mut Context::from_waker(&waker)).is_pending() {
-            match timeout.unwrap_or(Duration::MAX).checked_sub(start.elapsed()) {
+            match timeout.checked_sub(start.elapsed()) {
                 Some(left) => std::thread::park_timeout(left),
                 None => return false,
             }

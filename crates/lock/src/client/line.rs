@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use farlane_fabric::parts::Backoff;
 use farlane_fabric::{self as fabric, Address, ConnectionId, Event, Info, Lane};
 
 use super::engine::{Engine, clock};
@@ -37,7 +38,7 @@ pub(super) struct Line {
     pub state: State,
     /// When it was last up, or first wanted.
     pub fell_at: Duration,
-    pause: Duration,
+    backoff: Backoff,
     /// While a lease is wanted and there is none: since when.
     pub wanted_at: Option<Duration>,
     /// The connection of a lease that has lapsed, and when the server will have ended it. Closing it
@@ -52,13 +53,12 @@ pub(super) struct Line {
 impl Line {
     pub fn new(address: Address, member: Option<Address>) -> Self {
         let (fell_at, wanted_at, retired, udp, is_udp_blocked, is_cut_off) = Default::default();
-        let (state, pause) = (State::Down(fell_at), PAUSE[0]);
         Self {
             address,
             member,
-            state,
+            state: State::Down(fell_at),
             fell_at,
-            pause,
+            backoff: Backoff::default(),
             wanted_at,
             retired,
             udp,
@@ -155,8 +155,8 @@ impl Engine {
                 "the server takes no UDP; use the fabric, or see its log".into(),
             ));
         }
-        (line.state, line.pause, self.due) =
-            (State::Up(connection, info), PAUSE[0], Duration::ZERO);
+        (line.state, line.backoff, self.due) =
+            (State::Up(connection, info), Backoff::default(), Duration::ZERO);
         self.session.attach(node, welcome, clock());
         self.want(node);
         Ok(())
@@ -187,8 +187,8 @@ impl Engine {
             line.fell_at = now;
         }
         self.session.detach(node);
-        (line.state, line.udp, self.due) = (State::Down(now + line.pause), None, Duration::ZERO);
-        line.pause = (line.pause * 2).min(PAUSE[1]);
+        (line.state, line.udp, self.due) =
+            (State::Down(now + line.backoff.pause(PAUSE)), None, Duration::ZERO);
     }
 
     /// Ends the lease at a node, and every claim there.

@@ -96,7 +96,7 @@ impl Owner {
         if !self.generation.is_current() {
             return Err(Error::Forked);
         }
-        Ok(self.shared.turn(|state| {
+        Ok(self.shared.locked(|state| {
             let result = call(state);
             state.was_called = true;
             if state.needs_helper() {
@@ -222,8 +222,9 @@ impl State {
 }
 
 impl Shared {
+    /// Wakes the sleepers that the call has news for, once the lock is free.
     #[inline]
-    fn turn<T>(&self, call: impl FnOnce(&mut State) -> T) -> T {
+    fn locked<T>(&self, call: impl FnOnce(&mut State) -> T) -> T {
         let mut state = lock(&self.state);
         let result = call(&mut state);
         if !state.engine.woken.is_empty() {
@@ -237,7 +238,7 @@ impl Shared {
     fn help(&self, events: &OwnedFd, alarm: &OwnedFd) {
         loop {
             self.bell.lower();
-            let turn = self.turn(|state| {
+            let turn = self.locked(|state| {
                 let until = (!state.is_closed).then(|| state.serve())?;
                 Some((until, state.engine.sockets(), state.helper != Helper::Ticking))
             });
@@ -264,7 +265,7 @@ impl Drop for Owner {
         if !self.generation.is_current() {
             return std::mem::forget(thread);
         }
-        self.shared.turn(|state| {
+        self.shared.locked(|state| {
             state.is_closed = true;
             state.engine.leave();
         });

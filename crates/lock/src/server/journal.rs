@@ -3,10 +3,11 @@
 //! Only sessions and the epoch are kept, and never a lock, so no grant waits for a disk.
 
 use std::fs::{self, File};
-use std::io::{self, Write};
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::io;
+use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
+use farlane_fabric::parts::replace_file;
 use serde::{Deserialize, Serialize};
 
 use crate::error::During;
@@ -27,7 +28,7 @@ struct Versioned<T> {
 pub(super) struct Journal {
     path: PathBuf,
     /// It is locked for as long as this is open.
-    directory: File,
+    _directory: File,
 }
 
 impl Journal {
@@ -44,21 +45,16 @@ impl Journal {
             Error::Invalid(format!("another server keeps its locks in {path:?}; stop it, or choose another directory").into())
         })?;
         let record = read(&path.join(FILE))?;
-        Ok((Self { path, directory }, record))
+        Ok((Self { path, _directory: directory }, record))
     }
 
     /// Replaces the record durably, all at once or not at all.
     pub fn write(&self, record: Record) -> Result<()> {
         let text = serde_json::to_string(&Versioned { version: VERSION, rest: record })
             .expect("it is plain data");
-        let (draft, path) = (self.path.join("draft"), self.path.join(FILE));
-        let write = || {
-            let mut file =
-                File::options().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
-            file.write_all((text + "\n").as_bytes()).and_then(|()| file.sync_data())?;
-            fs::rename(&draft, &path).and_then(|()| self.directory.sync_all())
-        };
-        write().during(format_args!("note the session in {path:?}, at the server"))
+        let path = self.path.join(FILE);
+        replace_file(&path, (text + "\n").as_bytes())
+            .during(format_args!("note the session in {path:?}, at the server"))
     }
 }
 

@@ -17,8 +17,8 @@ use std::thread::JoinHandle;
 use std::time::Instant;
 
 use driver::{Driver, Order};
-use farlane_fabric::parts::{random, spawn_quiet};
-use farlane_fabric::{Address, Detached, Idle, Info, Poller, Waker};
+use farlane_fabric::parts::{Mailbox, random, spawn_quiet};
+use farlane_fabric::{Address, Detached, Idle, Info, Poller};
 use journal::Journal;
 pub use office::Membership;
 use office::{Office, Proposals};
@@ -75,20 +75,9 @@ impl ServerOptions {
 /// Serves locks on threads of its own, until it is dropped. Its clients then keep theirs, and declare
 /// them to the next server that has its directory.
 pub struct Server {
-    post: Post,
+    mailbox: Mailbox<Order>,
     has_udp: bool,
     threads: Vec<JoinHandle<()>>,
-}
-
-/// Where the driver's orders are left.
-#[derive(Clone)]
-struct Post(mpsc::Sender<Order>, Waker);
-
-impl Post {
-    fn send(&self, order: Order) {
-        let _ = self.0.send(order);
-        self.1.wake();
-    }
 }
 
 impl Server {
@@ -120,7 +109,7 @@ impl Server {
         service.join_cluster(record.epoch, record.cluster.is_none());
         let office = Office::new(name, Box::new(proposals) as Proposals, &record);
         let server = Self::run(service, Some(office), journal, options)?;
-        let membership = Membership(server.post.clone());
+        let membership = Membership(server.mailbox.clone());
         Ok((server, membership, if record.cluster.is_none() { record.epoch } else { 0 }))
     }
 
@@ -130,15 +119,15 @@ impl Server {
         journal: Journal,
         options: &ServerOptions,
     ) -> Result<Self> {
-        let (poller, (sender, orders), (scribe, records)) =
-            (Poller::new()?, mpsc::channel(), mpsc::channel());
-        let post = Post(sender, poller.waker());
-        let mut server = Self { post: post.clone(), has_udp: options.udp, threads: Vec::new() };
+        let (poller, (scribe, records)) = (Poller::new()?, mpsc::channel());
+        let (mailbox, orders) = Mailbox::new(&poller);
+        let mut server =
+            Self { mailbox: mailbox.clone(), has_udp: options.udp, threads: Vec::new() };
 
         let driver = Driver::new(poller, options.idle, service, office, scribe);
         let write = move || {
             for (revision, record) in records {
-                post.send(Order::Written(revision, journal.write(record)));
+                mailbox.post(Order::Written(revision, journal.write(record)));
             }
         };
         server.threads.push(spawn_quiet("farlane-journal", write).during("start a thread")?);
@@ -152,7 +141,7 @@ impl Server {
     /// that they should use.
     pub fn listen(&self, address: &str) -> Result<Address> {
         let (asked, (done, result)) = (address.parse::<Address>()?, mpsc::channel());
-        self.post.send(Order::Listen(address.into(), done));
+        self.mailbox.post(Order::Listen(address.into(), done));
         let bound = result.recv().map_err(|_| Error::System("the server has failed".into()))??;
         if let (Some((host, _)), Some((_, port))) = (asked.host(), bound.host()) {
             self.listen_udp((host, port))?;
@@ -168,7 +157,7 @@ impl Server {
     /// Takes a client that another listener has accepted, as a node's does.
     #[doc(hidden)]
     pub fn adopt(&self, connection: Detached, info: Arc<Info>) {
-        self.post.send(Order::Adopt(connection.into(), info));
+        self.mailbox.post(Order::Adopt(connection.into(), info));
     }
 
     /// Takes the datagrams of such clients, at that listener's address and port, if the options allow.
@@ -178,7 +167,7 @@ impl Server {
         if let Some(&address) = addresses.first().filter(|_| self.has_udp) {
             let socket =
                 udp::Socket::bind(address).during(format_args!("take UDP at {address}"))?;
-            self.post.send(Order::Udp(socket));
+            self.mailbox.post(Order::Udp(socket));
         }
         Ok(())
     }
@@ -186,13 +175,13 @@ impl Server {
     /// Takes a new [`per_client`](ServerOptions::per_client) and new [`quotas`](ServerOptions::quotas),
     /// which take no lock away. The other options are fixed at the start.
     pub fn reconfigure(&self, options: &ServerOptions) -> Result<()> {
-        options.policy().map(|policy| self.post.send(Order::Policy(policy)))
+        options.policy().map(|policy| self.mailbox.post(Order::Policy(policy)))
     }
 }
 
 impl Drop for Server {
     fn drop(&mut self) {
-        self.post.send(Order::Stop);
+        self.mailbox.post(Order::Stop);
         self.threads.drain(..).for_each(|thread| _ = thread.join());
     }
 }

@@ -5,7 +5,9 @@ use std::time::{Duration, Instant};
 
 use rustix::time::{ClockId, clock_gettime};
 
-use super::{Order, Post};
+use farlane_fabric::parts::Mailbox;
+
+use super::Order;
 use crate::cluster::{Change, View};
 use crate::service::{Record, Service};
 use crate::wire::control::Chart;
@@ -15,7 +17,7 @@ const COARSE: Duration = Duration::from_millis(20);
 
 /// Where a member's server is told what the store says. Clones share it.
 #[derive(Clone)]
-pub struct Membership(pub(super) Post);
+pub struct Membership(pub(super) Mailbox<Order>);
 
 impl Membership {
     /// The time, on the clock that mandates are given by. It runs while the host is suspended.
@@ -25,12 +27,12 @@ impl Membership {
 
     /// Views must be shown in the order that they came about.
     pub fn show(&self, view: Arc<View>) {
-        self.0.send(Order::View(view));
+        self.0.post(Order::View(view));
     }
 
     /// Lets it serve as this member until then.
     pub fn extend(&self, member: u64, until: Duration) {
-        self.0.send(Order::Mandate(member, until));
+        self.0.post(Order::Mandate(member, until));
     }
 }
 

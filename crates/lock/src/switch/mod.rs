@@ -24,8 +24,8 @@ use std::thread::JoinHandle;
 
 use controller::Controller;
 use driver::{Driver, Order};
-use farlane_fabric::parts::spawn_quiet;
-use farlane_fabric::{Address, Idle, Poller, Waker};
+use farlane_fabric::parts::{Mailbox, spawn_quiet};
+use farlane_fabric::{Address, Idle, Poller};
 use serde::Serialize;
 
 use crate::error::During;
@@ -111,8 +111,7 @@ pub struct HotLock {
 /// # Ok::<(), farlane_lock::Error>(())
 /// ```
 pub struct Switch {
-    orders: mpsc::Sender<Order>,
-    waker: Waker,
+    mailbox: Mailbox<Order>,
     thread: Option<JoinHandle<()>>,
     failure: Arc<OnceLock<Error>>,
 }
@@ -142,14 +141,14 @@ impl Switch {
         let servers = servers.iter().map(|it| route(it.as_ref())).collect::<Result<Vec<_>>>()?;
         let (attachment, plane) = program::attach(interface, options.mode, options.slots)?;
         let controller = Controller::new(plane, options.slots, servers.len(), interface.into());
-        let (mut poller, (orders, received)) = (Poller::new()?, mpsc::channel());
+        let mut poller = Poller::new()?;
+        let (mailbox, orders) = Mailbox::new(&poller);
         poller.set_idle(Idle::Sleep);
-        let mut switch =
-            Self { orders, waker: poller.waker(), thread: None, failure: Default::default() };
+        let mut switch = Self { mailbox, thread: None, failure: Default::default() };
         let driver = Driver::new(poller, (controller, attachment), servers, interface.into())?;
         let failure = switch.failure.clone();
         let run = move || {
-            if let Err(error) = driver.run(&received) {
+            if let Err(error) = driver.run(&orders) {
                 tracing::warn!("the switch has stopped: {}", failure.get_or_init(|| error));
             }
         };
@@ -160,15 +159,10 @@ impl Switch {
     /// Fails if the switch has stopped by itself, as when it is detached, and says why.
     pub fn status(&self) -> Result<SwitchStatus> {
         let (asker, answer) = mpsc::channel();
-        self.order(Order::Status(asker));
+        self.mailbox.post(Order::Status(asker));
         let failure =
             || self.failure.get().cloned().unwrap_or(Error::System("the switch has failed".into()));
         answer.recv().map_err(|_| failure())
-    }
-
-    fn order(&self, order: Order) {
-        let _ = self.orders.send(order);
-        self.waker.wake();
     }
 }
 
@@ -181,7 +175,7 @@ fn route(server: &str) -> Result<(String, Address)> {
 
 impl Drop for Switch {
     fn drop(&mut self) {
-        self.order(Order::Stop);
+        self.mailbox.post(Order::Stop);
         self.thread.take().into_iter().for_each(|thread| _ = thread.join());
     }
 }

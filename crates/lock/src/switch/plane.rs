@@ -10,10 +10,6 @@ use aya::maps::{HashMap, MapData};
 use super::layout::{Account, Array, BUSY, CLOSED, IDLE, Key, Lock, Seat, Slot, word};
 use crate::{Error, Result};
 
-/// The clients and the tenants that a switch can know, of all its servers. Others are served by those.
-pub const SEATS: u32 = 1 << 15;
-pub const ACCOUNTS: u32 = 1 << 12;
-
 /// A program has a word for microseconds, unless its processor is taken from it.
 const PATIENCE: Duration = Duration::from_secs(10);
 

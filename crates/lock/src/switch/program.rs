@@ -13,8 +13,9 @@ use rustix::net::{self, AddressFamily, SocketFlags, SocketType, netdevice};
 use rustix::thread::{CapabilitySet, capabilities};
 
 use super::XdpMode;
-use super::plane::{ACCOUNTS, Plane, SEATS};
+use super::plane::Plane;
 use crate::error::During;
+use crate::limits::{MAX_SWITCH_CLIENTS, MAX_SWITCH_TENANTS};
 use crate::{Error, Result};
 
 pub const SWITCH: &str = "farlane_switch";
@@ -67,8 +68,15 @@ pub fn load(slots: u32, is_generic: bool) -> Result<(Ebpf, Plane)> {
         &is_generic,
         true,
     );
-    let sizes = [("slots", slots), ("locks", slots), ("lock_index", slots), ("accounts", ACCOUNTS)];
-    for (name, size) in sizes.into_iter().chain([("seats", SEATS), ("seat_index", SEATS)]) {
+    let sizes = [
+        ("slots", slots),
+        ("locks", slots),
+        ("lock_index", slots),
+        ("accounts", MAX_SWITCH_TENANTS),
+    ];
+    for (name, size) in
+        sizes.into_iter().chain([("seats", MAX_SWITCH_CLIENTS), ("seat_index", MAX_SWITCH_CLIENTS)])
+    {
         loader.map_max_entries(name, size);
     }
     let mut load = || -> Result<_, Box<dyn std::error::Error>> {

@@ -8,7 +8,8 @@ use slab::Slab;
 use zerocopy::FromZeros;
 
 use super::layout::{Account, IDLE, Seat, word};
-use super::plane::{ACCOUNTS, Plane, SEATS, wiped};
+use super::plane::{Plane, wiped};
+use crate::limits::{MAX_SWITCH_CLIENTS, MAX_SWITCH_TENANTS};
 use crate::wire::note::{AccountTally, Enrolment, ServerTally, SwitchTally};
 use crate::{Error, Result};
 
@@ -56,8 +57,8 @@ impl Roster {
     pub fn enrol(&mut self, plane: &mut Plane, server: u32, enrolment: Enrolment) -> Result<()> {
         let Enrolment { session, secret, class, account, tally } = enrolment;
         let is_new = class != 0 && !self.by_account.contains_key(&(server, account));
-        if self.members.len() == SEATS as usize
-            || (is_new && self.accounts.len() == ACCOUNTS as usize)
+        if self.members.len() == MAX_SWITCH_CLIENTS as usize
+            || (is_new && self.accounts.len() == MAX_SWITCH_TENANTS as usize)
             || self.by_number.contains_key(&tally.number)
         {
             return Ok(());

@@ -5,7 +5,7 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-use farlane_fabric::parts::{self, random};
+use farlane_fabric::parts::{self, Backoff};
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, sockopt};
 
@@ -23,7 +23,7 @@ pub(super) struct Dial {
     /// Where the peer is, if `endpoint` is only a proxy's.
     pub beyond: Option<Place>,
     /// The attempts that have failed since one last got through its handshake.
-    pub failures: u32,
+    pub backoff: Backoff,
     /// One of them was cut off in its handshake, as a peer whose identity is taken is.
     pub was_turned_away: bool,
 }
@@ -61,7 +61,10 @@ impl Engine {
             self.link(id, Carrier::Fabric(line), true);
         }
         let is_far = matches!(endpoint, Endpoint::Far(_));
-        self.dials.insert(id, Dial { endpoint, beyond, failures: 0, was_turned_away: false });
+        self.dials.insert(
+            id,
+            Dial { endpoint, beyond, backoff: Backoff::default(), was_turned_away: false },
+        );
         if !is_immediate {
             self.pattern.add(id, &mut self.pipes);
             self.announce();
@@ -129,8 +132,9 @@ impl Engine {
         let has_ipv6 = self.pipes[id].options.network.ipv6;
         let usable: Vec<_> = addresses.iter().filter(|it| has_ipv6 || it.is_ipv4()).collect();
         // Each failure moves on to the host's next address.
-        let address =
-            (dial.failures as usize).checked_rem(usable.len()).map(|place| *usable[place]);
+        let address = (dial.backoff.failures() as usize)
+            .checked_rem(usable.len())
+            .map(|place| *usable[place]);
         let address = address.or(addresses.first().copied()).ok_or(Errno::HOSTUNREACH.into());
         if let Err(failure) = address.and_then(|address| self.dial_tcp(id, address)) {
             self.lose(id, failure);
@@ -177,11 +181,8 @@ impl Engine {
         let (Some(dial), Some(first)) = (self.dials.get_mut(&id), options.reconnect) else {
             return false;
         };
-        let doubled = first.saturating_mul(1 << dial.failures.min(20));
-        let pause = doubled.min(options.reconnect_max).max(first).max(Duration::from_millis(1));
-        // Peers that lost one server together do not all come back together.
-        let pause = pause.saturating_add(pause / 1024 * u32::from(random::<u8>()));
-        dial.failures = dial.failures.wrapping_add(1);
+        let pause =
+            dial.backoff.pause([first.max(Duration::from_millis(1)), options.reconnect_max]);
         self.set_timer(Timer::Stage(id), pause);
         self.tell_of(id, Happened::ConnectRetried(pause));
         true

@@ -240,7 +240,7 @@ impl Engine {
     pub(super) fn finish_setup(&mut self, id: PipeId, reason: Option<String>) {
         self.timers.cancel(Timer::Stage(id));
         if let Some(dial) = self.dials.get_mut(&id) {
-            (dial.failures, dial.was_turned_away) = (0, false);
+            (dial.backoff, dial.was_turned_away) = Default::default();
         }
         let pipe = &mut self.pipes[id];
         let options = pipe.options.clone();

@@ -82,7 +82,7 @@ impl<R: Role> Socket<R> {
 
     /// As [`bind`](Self::bind), on a kernel socket that listens at a `tcp://` or `ipc://` endpoint
     /// already, such as one from systemd. It keeps a duplicate, and makes it non-blocking.
-    pub fn bind_with(&mut self, endpoint: &str, listener: impl AsFd) -> Result<String> {
+    pub fn bind_listener(&mut self, endpoint: &str, listener: impl AsFd) -> Result<String> {
         let bound = self.core.change(|engine| engine.bind(endpoint, Some(listener.as_fd())));
         bound.map(|bound| bound.to_string())
     }

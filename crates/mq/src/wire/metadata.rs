@@ -3,13 +3,11 @@
 use farlane_fabric::Lane;
 
 use super::{put_short, take_short};
+use crate::limits::MAX_PROPERTIES;
 
 pub(crate) const SOCKET_TYPE: &[u8] = b"Socket-Type";
 pub(crate) const IDENTITY: &[u8] = b"Identity";
 pub(crate) const OFFER: &[u8] = b"Farlane";
-
-/// More than any handshake has, which bounds what is kept of one.
-const MOST_PROPERTIES: usize = 256;
 
 pub(crate) fn put(bytes: &mut Vec<u8>, name: &[u8], value: &[u8]) {
     put_short(bytes, name);
@@ -21,7 +19,7 @@ pub(crate) fn put(bytes: &mut Vec<u8>, name: &[u8], value: &[u8]) {
 pub(crate) fn parse(mut bytes: &[u8]) -> Option<Vec<(&[u8], &[u8])>> {
     let mut properties = Vec::new();
     while !bytes.is_empty() {
-        let name = take_short(&mut bytes).filter(|_| properties.len() < MOST_PROPERTIES)?;
+        let name = take_short(&mut bytes).filter(|_| properties.len() < MAX_PROPERTIES)?;
         let len = u32::from_be_bytes(bytes.split_off(..4)?.try_into().ok()?);
         properties.push((name, bytes.split_off(..len as usize)?));
     }

@@ -15,7 +15,7 @@ cases! {
         a_lone_message_needs_no_further_call, a_forked_child_cannot_touch_its_parents_socket;
     Once: a_peer_that_leaves_in_mid_message_delivers_nothing_of_it, what_is_over_a_limit_is_refused_with_no_memory,
         no_bytes_at_all_upset_a_socket, a_silent_stranger_is_dropped, an_unfinished_message_shuts_out_no_other,
-        a_peer_cannot_claim_a_user_id,
+        a_peer_cannot_claim_a_user_id, a_handshake_has_limits,
         a_flood_of_unwanted_messages_holds_up_no_timeout, a_connect_that_gets_no_answer_takes_no_processor;
 }
 
@@ -165,6 +165,31 @@ fn what_is_over_a_limit_is_refused_with_no_memory(way: &Way) {
     Raw::open(&endpoint, "PUSH", 1).write(b"\x00\x0aten bytes.\x00\x0beleven byte");
     assert_eq!(disconnection(&mut monitor), Violation::TooLarge.into());
     assert_eq!(drain(pull.as_any()), ["ten bytes."]);
+}
+
+fn a_handshake_has_limits(way: &Way) {
+    let property = |name: &str, len: usize| {
+        [&[name.len() as u8], name.as_bytes(), &(len as u32).to_be_bytes(), &vec![0; len]].concat()
+    };
+    let start = b"\x05READY\x0bSocket-Type\0\0\0\x04PUSH";
+    let padded = |len| property("X-Pad", len - start.len() - 10);
+    let many = |count| (1..count).flat_map(|it| property(&format!("X-{it}"), 0)).collect();
+    for (rest, is_taken) in [
+        (padded(64 << 10), true),
+        (padded((64 << 10) + 1), false),
+        (many(256), true),
+        (many(257), false),
+    ] {
+        let (mut pull, endpoint): (Pull, _) = way.bound(|_| {});
+        let (ready, mut peer) = ([&start[..], &rest].concat(), Raw::connect(&endpoint));
+        let greeting = [&b"\xff\0\0\0\0\0\0\0\0\x7f\x03\x01NULL"[..], &[0; 48]].concat();
+        let script = [greeting, Raw::header(4, ready.len() as u64), ready, b"\0\x02hi".into()];
+        let _ = peer.0.write_all(&script.concat());
+        match is_taken {
+            true => assert_eq!(pull.recv().unwrap(), "hi"),
+            false => peer.await_end(),
+        }
+    }
 }
 
 fn no_bytes_at_all_upset_a_socket(way: &Way) {

@@ -7,6 +7,7 @@ use std::cell::{Cell, RefCell};
 use std::time::{Duration, Instant};
 use std::{fmt, slice, thread};
 
+use farlane_fabric::parts::Backoff;
 use farlane_fabric::{Domain, Lane, Remote};
 use zerocopy::{FromZeros, IntoBytes};
 
@@ -18,6 +19,9 @@ use crate::{Error, Result, Source, Stored, limits};
 
 /// A small read brings this much, since the next is often near and a round trip costs more.
 const AHEAD: u64 = 1024;
+
+/// The pause after an attempt that met a commit: at first, and at most.
+const PAUSE: [Duration; 2] = [Duration::from_micros(5), Duration::from_millis(10)];
 
 /// A pool that another process [offers](Offer). That process takes no part in a lookup.
 pub struct RemotePool {
@@ -47,7 +51,7 @@ impl RemotePool {
     /// Runs `lookup` on one commit. If another came meanwhile, its result is dropped and it is run
     /// again; so it may see nonsense, and should do nothing but read.
     pub fn lookup<T>(&mut self, mut lookup: impl FnMut(&View) -> Result<T>) -> Result<T> {
-        let (start, mut pause) = (Instant::now(), Duration::ZERO);
+        let (start, mut backoff) = (Instant::now(), Backoff::default());
         loop {
             let failure = match self.attempt(&mut lookup) {
                 Ok(Some(result)) => return result,
@@ -57,8 +61,7 @@ impl RemotePool {
             if start.elapsed() >= self.timeout {
                 return Err(failure);
             }
-            thread::sleep(pause);
-            pause = (2 * pause).clamp(Duration::from_micros(10), Duration::from_millis(10));
+            thread::sleep(backoff.pause(PAUSE));
             // A pool that has grown is offered anew.
             if matches!(failure, Error::Fabric(_)) {
                 self.reconnect(self.timeout.saturating_sub(start.elapsed()))?;

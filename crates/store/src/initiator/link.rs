@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use farlane_fabric::parts::Backoff;
 use farlane_fabric::{Address, ConnectionId, Event, Info, Message, Poller};
 
 use super::{Memory, explain, homes};
@@ -75,7 +76,7 @@ pub(super) struct Link {
     pub volume: Option<(VolumeInfo, u64)>,
     /// When to give up. It stands from the first attempt until a request has been answered.
     deadline: Option<Instant>,
-    pause: Duration,
+    backoff: Backoff,
 }
 
 impl Link {
@@ -96,7 +97,7 @@ impl Link {
             info: None,
             volume: None,
             deadline: None,
-            pause: PAUSE[0],
+            backoff: Backoff::default(),
         })
     }
 
@@ -124,7 +125,7 @@ impl Link {
     /// The target is of use again, so the next failure gets all the patience.
     #[inline]
     pub fn note_progress(&mut self) {
-        (self.deadline, self.pause) = (None, PAUSE[0]);
+        (self.deadline, self.backoff) = (None, Backoff::default());
     }
 
     #[inline]
@@ -296,8 +297,7 @@ impl Link {
             return News::GaveUp(error);
         }
         self.phase = Phase::Pausing;
-        let _ = self.poller.set_timer(REDIAL, Instant::now() + self.pause);
-        self.pause = (self.pause * 2).min(PAUSE[1]);
+        let _ = self.poller.set_timer(REDIAL, Instant::now() + self.backoff.pause(PAUSE));
         News::Lost { error, flushed }
     }
 }

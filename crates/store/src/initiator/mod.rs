@@ -56,7 +56,7 @@ impl Options {
     }
 
     /// How long requests wait for a target that is gone to come back; by default 30 s.
-    pub fn reconnect(mut self, patience: Duration) -> Self {
+    pub fn reconnect_timeout(mut self, patience: Duration) -> Self {
         self.reconnect = patience;
         self
     }

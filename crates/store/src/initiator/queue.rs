@@ -49,7 +49,7 @@ const FAREWELL: Duration = Duration::from_secs(1);
 /// nothing of the old connection can still land. If it was restarted while this queue had writes
 /// that were complete and not flushed, the next flush fails with [`ErrorKind::WritesLost`].
 ///
-/// Requests that have waited for [`Options::reconnect`] fail, and later ones try afresh. Until
+/// Requests that have waited for [`Options::reconnect_timeout`] fail, and later ones try afresh. Until
 /// [`reconnect`](Self::reconnect) or a request has succeeded, a read that failed so may still
 /// land in its range of memory.
 pub struct Queue {
@@ -120,7 +120,7 @@ impl Queue {
     }
 
     /// The volume, as it was when the queue last connected or changed it.
-    pub fn volume(&self) -> &VolumeInfo {
+    pub fn info(&self) -> &VolumeInfo {
         &self.link.volume.as_ref().expect("a queue has been started").0
     }
 
@@ -312,7 +312,7 @@ impl Queue {
         if std::mem::take(&mut self.is_missed) {
             tracing::warn!("the target of {} is back", self.link.address());
         }
-        self.meter = Meter::at_initiator(&self.volume().name, self.connection());
+        self.meter = Meter::at_initiator(&self.info().name, self.connection());
         // On shm the target maps the memory, or a bridge passes it on.
         self.carries = self.connection().lane != Lane::Shm;
         let keys: Vec<_> = self.pending.iter().map(|(key, _)| key).collect();
@@ -330,7 +330,7 @@ impl Queue {
         result
     }
 
-    /// Waits until the queue is connected, as far as it knows, for up to [`Options::reconnect`].
+    /// Waits until the queue is connected, as far as it knows, for up to [`Options::reconnect_timeout`].
     #[inline]
     pub fn reconnect(&mut self) -> Result<()> {
         self.verdict = None;

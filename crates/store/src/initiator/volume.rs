@@ -29,7 +29,7 @@ impl Volume {
 
     /// The volume, as it was when this last connected.
     pub fn info(&self) -> &VolumeInfo {
-        self.queue.volume()
+        self.queue.info()
     }
 
     /// The peer and the lane of the last connection.

@@ -95,6 +95,15 @@ mod tests {
     use super::*;
 
     #[test]
+    fn a_file_of_settings_has_a_limit() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let read =
+            |len| std::fs::write(&file, "#".repeat(len)).map(|()| read_settings(file.path()));
+        assert_eq!(read(1 << 20).unwrap().unwrap().len(), 1 << 20);
+        assert!(read((1 << 20) + 1).unwrap().unwrap_err().to_string().contains("1 MiB"));
+    }
+
+    #[test]
     fn sizes_read_as_people_type_them() {
         for (text, bytes) in [
             ("1001", 1001),

@@ -55,7 +55,8 @@ pub fn tell(number: usize) -> ! {
                 });
             };
             let patience = Duration::from_secs(1);
-            let options = Options::new().token(guard.token()).timeout(patience).reconnect(patience);
+            let options =
+                Options::new().token(guard.token()).timeout(patience).reconnect_timeout(patience);
             note(&guard);
             let mut volume = Volume::open(&self::bank(bank), &options)?;
             // Now and then it holds the lock through whatever happens next.

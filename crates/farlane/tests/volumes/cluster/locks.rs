@@ -222,7 +222,7 @@ fn without_a_quorum_volumes_work_and_locks_wait() {
     let token = hold(&client, &[2]).remove(0).token();
 
     (site.etcd.members[0], site.etcd.members[1]) = (None, None);
-    assert!(guard.lost().wait(Some(patience())));
+    assert!(guard.lost().wait_timeout(patience()));
     let refusal = Client::connect(
         &site.address(0, ""),
         &lock::Options::new().timeout(Duration::from_millis(300)),

@@ -14,10 +14,15 @@ cases![
     a_bad_pdu_ends_the_connection_with_its_reason,
     a_queue_joins_only_its_own_controller_and_ends_with_it,
     a_host_is_told_that_its_volume_has_grown,
+    a_capsule_and_a_queue_have_their_limits,
     fua_and_shutdown_sync,
 ];
 
 const OTHER: &str = "nqn.2026-12.example:other";
+
+/// Kinds of PDU.
+const TERMINATION: u8 = 3;
+const RESPONSE: u8 = 5;
 
 fn discover(house: &House, host: &str) -> Vec<String> {
     let (mut queue, _) = NvmeQueue::admin(&house.port, host, DISCOVERY, 0).unwrap();
@@ -192,6 +197,26 @@ fn a_queue_joins_only_its_own_controller_and_ends_with_it() {
     admin.ask(Command::new(0x18, 0, &[])).unwrap();
     assert_ends(io.socket);
     house.node.logs("no keep-alive");
+}
+
+fn a_capsule_and_a_queue_have_their_limits() {
+    let house = House::with_disk("1M");
+    for (len, kind) in [(16 * KIB, RESPONSE), (16 * KIB + 512, TERMINATION)] {
+        let Nvme { mut io, admin: _admin, .. } = Nvme::open(&house.port, "disk");
+        let mut write = Command::blocks(1, 0, len).wanting(len);
+        write.bytes[39] = 0x01;
+        let capsule = io.pdu(4, 0, &write.bytes, &vec![1; len]);
+        let _ = io.socket.write_all(&capsule);
+        assert_eq!(io.next()[0], kind);
+    }
+    assert_eq!(contents(&mut native("disk")).iter().filter(|&&it| it == 1).count(), 16 * KIB);
+
+    let (_admin, controller) = NvmeQueue::admin(&house.port, HOST, &nqn("disk"), 0).unwrap();
+    for (entries, outcome) in [(129, Err(0x182)), (128, Ok(controller))] {
+        let mut queue = NvmeQueue::new(&house.port);
+        queue.entries = entries;
+        assert_eq!(queue.connect(HOST, &nqn("disk"), (controller, 1), 0), outcome);
+    }
 }
 
 fn a_host_is_told_that_its_volume_has_grown() {

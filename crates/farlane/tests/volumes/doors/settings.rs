@@ -1,9 +1,11 @@
 //! Opening doors, by flags and by a file.
 
 use std::io::Read;
+use std::net::{SocketAddrV4, TcpStream};
 use std::os::unix::net::UnixStream;
 
 use farlane::store::limits;
+use rustix::net::{self, AddressFamily, SocketType};
 use rustix::process::{Resource, Rlimit, Signal, getrlimit};
 
 use super::clients::{Client, HOST, Nbd, Nvme, NvmeQueue, Op, nqn};
@@ -16,6 +18,7 @@ cases![
     a_file_opens_doors_and_a_reload_takes_an_export_back,
     another_user_is_refused,
     strangers_fill_neither_the_doors_nor_the_log,
+    a_port_takes_so_many_strangers_and_leaves_room_for_this_host,
 ];
 
 fn a_door_that_would_be_unsafe_or_makes_no_sense_is_refused() {
@@ -101,21 +104,51 @@ fn another_user_is_refused() {
     assert_eq!(node.log().matches("FARLANE_ALLOW=12345").count(), 2);
 }
 
+fn allow_many_files() {
+    let limit = Rlimit { current: Some(2048), ..getrlimit(Resource::Nofile) };
+    rustix::process::setrlimit(Resource::Nofile, limit).unwrap();
+}
+
+fn a_port_takes_so_many_strangers_and_leaves_room_for_this_host() {
+    allow_many_files();
+    let mut node = Running::start(
+        "farlane serve --json --nbd nbd.sock --nbd '127.0.0.1:0?insecure' --export disk",
+    );
+    let port: SocketAddrV4 =
+        node.result()["doors"][1]["address"].as_str().unwrap().parse().unwrap();
+    sh("farlane volume create disk --size 1M");
+    let greeted = |host: usize| {
+        let socket = net::socket(AddressFamily::INET, SocketType::STREAM, None).unwrap();
+        net::bind(&socket, &SocketAddrV4::new([127, 0, 0, 1 + host as u8].into(), 0)).unwrap();
+        net::connect(&socket, &port).unwrap();
+        let mut socket = TcpStream::from(socket);
+        socket.read_exact(&mut [0]).ok().map(|()| socket)
+    };
+    let mut strangers: Vec<_> = (0..1000).map_while(|it| greeted(it % 3)).collect();
+    assert_eq!(strangers.len(), limits::MAX_STRANGERS);
+
+    strangers.clear();
+    let most = limits::MAX_VISITORS - limits::LOCAL_VISITORS;
+    let _local: Vec<_> = (1..most).map(|_| Nbd::open("disk")).collect();
+    eventually("the last place is free", || {
+        strangers.extend(greeted(0));
+        !strangers.is_empty()
+    });
+    assert!(greeted(0).is_none());
+    Nbd::open("disk").run(Op::Flush).unwrap();
+}
+
 fn strangers_fill_neither_the_doors_nor_the_log() {
     let house = House::with_disk("1M");
     let mut hosts: Vec<_> = (0..70).map(|_| Nvme::open(&house.port, "disk")).collect();
     let strangers: Vec<_> =
         (0..limits::MAX_STRANGERS_OF_HOST).map(|_| NvmeQueue::new(&house.port)).collect();
-    (0..100).for_each(|_| assert_ends(std::net::TcpStream::connect(&house.port).unwrap()));
+    (0..100).for_each(|_| assert_ends(TcpStream::connect(&house.port).unwrap()));
     assert!((1..=10).contains(&house.node.log().matches("in their handshake").count()));
     hosts[0].run(Op::Flush).unwrap();
     drop(strangers);
 
-    rustix::process::setrlimit(
-        Resource::Nofile,
-        Rlimit { current: Some(2048), ..getrlimit(Resource::Nofile) },
-    )
-    .unwrap();
+    allow_many_files();
     let local: Vec<_> =
         (2 * hosts.len()..limits::MAX_VISITORS - 64).map(|_| Nbd::open("disk")).collect();
     let is_greeted = |mut socket: &UnixStream| socket.read(&mut [0]).unwrap() == 1;

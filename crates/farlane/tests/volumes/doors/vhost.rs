@@ -11,6 +11,7 @@ cases![
     a_bad_request_gets_its_status_and_a_broken_chain_ends_the_guest,
     a_guest_works_on_while_its_regions_are_split,
     half_a_message_holds_up_nobody,
+    rings_have_a_limit_in_number_and_in_size,
     a_restarted_node_takes_up_exactly_what_was_in_flight,
     a_ring_stops_only_when_the_disk_is_done,
 ];
@@ -71,6 +72,18 @@ fn a_guest_works_on_while_its_regions_are_split() {
         house.node.proc_file("maps").matches("memfd:guest").count() <= 2
     });
     assert_eq!(guest.run(Op::Read(0, 512)).unwrap(), [1; 512]);
+}
+
+fn rings_have_a_limit_in_number_and_in_size() {
+    let _house = House::with_disk("1M");
+    let sized = |ring: u32, size: u32| {
+        let guest = Vhost::open();
+        guest.tell(8, [ring, size].map(u32::to_le_bytes).as_flattened(), None);
+        guest
+    };
+    sized(63, 1024).ask(1, &[]);
+    assert_ends(sized(64, 1024).socket);
+    assert_ends(sized(63, 2048).socket);
 }
 
 fn half_a_message_holds_up_nobody() {

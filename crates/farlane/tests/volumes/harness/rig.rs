@@ -37,7 +37,7 @@ impl fmt::Display for Way {
 }
 
 pub fn options() -> Options {
-    Options::new().timeout(patience()).reconnect(patience())
+    Options::new().timeout(patience()).reconnect_timeout(patience())
 }
 
 pub struct Rig {

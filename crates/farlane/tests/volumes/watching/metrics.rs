@@ -122,12 +122,15 @@ fn so_is_one_that_is_cut_off_from_etcd() {
 
 fn clients_that_misbehave_keep_nobody_out() {
     let (mut node, port) = watched("--metrics 127.0.0.1:0");
+    let padded = |len: usize| format!("{:a<1$}\n\n", "GET /health HTTP/1.1\nPadding: ", len - 2);
     for (request, status) in [
         (&b"GET /nothing HTTP/1.1\r\n\r\n"[..], 404),
         (b"POST /metrics HTTP/1.1\r\nContent-Length: 2\r\n\r\nhi", 405),
         (b"\xff\xfe\0\n\n", 400),
         (b"\n\n", 400),
         (b"GET /healthz?verbose HTTP/1.0\n\n", 200),
+        (padded(8 * KIB).as_bytes(), 200),
+        (padded(8 * KIB + 1).as_bytes(), 431),
         (&[b'a'; 100 * KIB], 431),
     ] {
         assert_eq!(ask(&port, request).0, status, "{:.40}", request.escape_ascii().to_string());

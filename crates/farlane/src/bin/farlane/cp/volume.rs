@@ -31,7 +31,7 @@ pub struct Volume {
 
 impl Volume {
     fn new(queue: Queue, complaint: String) -> Self {
-        let len = queue.volume().size;
+        let len = queue.info().size;
         Self { queue, len, data: VecDeque::new(), mapped: 0, publish: None, complaint }
     }
 
@@ -72,7 +72,7 @@ impl Volume {
         }
         let mut volume = Self::new(Queue::open(&text, memory, options)?, complaint);
         ensure!(
-            volume.queue.volume().queues == 1,
+            volume.queue.info().queues == 1,
             "{address} is open in another queue; close that first"
         );
         len.map_or(Ok(()), |len| volume.fit(len, true))
@@ -82,7 +82,7 @@ impl Volume {
 
     /// Makes room up to `end`. If that `is_last`, a volume that can end there does.
     fn fit(&mut self, end: u64, is_last: bool) -> Result<()> {
-        let (size, medium) = (self.queue.volume().size, self.queue.volume().medium);
+        let (size, medium) = (self.queue.info().size, self.queue.info().medium);
         if medium == Medium::Device {
             ensure!(end <= size, "the source has more than the device's {size} bytes");
         } else if end > size || (is_last && end < size) {
@@ -93,7 +93,7 @@ impl Volume {
 
     /// A device goes on after the copy's end, which may be within a sector.
     fn whole_sectors(&self, end: u64) -> u64 {
-        end.next_multiple_of(SECTOR).min(self.queue.volume().size)
+        end.next_multiple_of(SECTOR).min(self.queue.info().size)
     }
 
     fn transfer(

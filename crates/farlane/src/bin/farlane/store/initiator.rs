@@ -102,7 +102,7 @@ impl Flags {
         let (address, size) = (self.address()?, self.buffer_size);
         let options = Options::new()
             .timeout(self.control_timeout)
-            .reconnect(self.control_timeout.max(RECONNECT));
+            .reconnect_timeout(self.control_timeout.max(RECONNECT));
         let named = self.volume.as_deref().or(Some(address.name()).filter(|it| !it.is_empty()));
         let start = std::time::Instant::now();
         let shared = loop {

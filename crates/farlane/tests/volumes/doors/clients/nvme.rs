@@ -66,6 +66,8 @@ pub struct NvmeQueue {
     pub result: u64,
     /// Flips the digest of the next data.
     pub spoils_data: bool,
+    /// The size that it asks for.
+    pub entries: u32,
 }
 
 fn digest(bytes: &[u8]) -> [u8; 4] {
@@ -88,7 +90,14 @@ impl NvmeQueue {
         pdu[..12].copy_from_slice(&[0, 0, 128, 0, 128, 0, 0, 0, 0, 0, 7, 3]);
         socket.write_all(&pdu).and_then(|()| socket.read_exact(&mut pdu)).unwrap();
         assert_eq!(pdu[..12], [1, 0, 128, 0, 128, 0, 0, 0, 0, 0, 0, 3]);
-        Self { socket, open: HashMap::new(), last_id: 0xfff0, result: 0, spoils_data: false }
+        Self {
+            socket,
+            open: HashMap::new(),
+            last_id: 0xfff0,
+            result: 0,
+            spoils_data: false,
+            entries: 128,
+        }
     }
 
     pub fn connect(
@@ -102,7 +111,10 @@ impl NvmeQueue {
         data[16..18].copy_from_slice(&controller.to_le_bytes());
         data[256..][..subsystem.len()].copy_from_slice(subsystem.as_bytes());
         data[512..][..host.len()].copy_from_slice(host.as_bytes());
-        self.ask(Command::new(0x7f, 1, &[u32::from(queue) << 16, 127, keep_alive]).giving(data))?;
+        self.ask(
+            Command::new(0x7f, 1, &[u32::from(queue) << 16, self.entries - 1, keep_alive])
+                .giving(data),
+        )?;
         Ok(self.result as u16)
     }
 

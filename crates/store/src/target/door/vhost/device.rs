@@ -9,9 +9,9 @@ use virtio_queue::QueueT;
 
 use super::block;
 use super::journal::Journal;
-use super::memory::{MAX_REGIONS, Memory};
+use super::memory::Memory;
 use super::ring::Ring;
-use crate::limits::MAX_DOOR_QUEUES;
+use crate::limits::{MAX_DOOR_QUEUES, MAX_GUEST_REGIONS};
 use crate::target::door::seat::Seat;
 
 pub struct Device {
@@ -132,7 +132,7 @@ impl VhostUserBackendReqHandlerMut for Device {
     }
 
     fn get_max_mem_slots(&mut self) -> Result<u64> {
-        Ok(MAX_REGIONS as u64)
+        Ok(MAX_GUEST_REGIONS as u64)
     }
 
     fn add_mem_region(

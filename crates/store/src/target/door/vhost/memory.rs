@@ -13,11 +13,9 @@ use vm_memory::{
     GuestRegionMmap,
 };
 
+use crate::limits::MAX_GUEST_REGIONS;
 use crate::target::door::stream::malformed;
 use crate::{Error, Result};
-
-/// As many as QEMU and KVM can have.
-pub const MAX_REGIONS: usize = 512;
 
 #[derive(Default)]
 pub struct Memory {
@@ -48,9 +46,9 @@ pub fn cannot_map(error: impl std::fmt::Display) -> Error {
 
 impl Memory {
     pub fn add(&mut self, region: &VhostUserMemoryRegion, file: File) -> Result<()> {
-        if self.regions.len() == MAX_REGIONS {
+        if self.regions.len() == MAX_GUEST_REGIONS {
             return Err(malformed(format_args!(
-                "a guest has {MAX_REGIONS} regions of memory at most"
+                "a guest has {MAX_GUEST_REGIONS} regions of memory at most"
             )));
         }
         let mapped = map(file, region.mmap_offset, region.memory_size, region.guest_phys_addr)?;

@@ -102,7 +102,7 @@ impl Blocks {
     pub fn open(address: &Address, is_direct: bool) -> Result<Self> {
         let queue = Queue::open(&address.to_string(), &Memory::new(RUN * BLOCK)?, &Options::new())?;
         ensure!(
-            queue.volume().direct || !is_direct,
+            queue.info().direct || !is_direct,
             "the file takes no direct I/O; put it on a disk with --file"
         );
         Self::new(queue)
