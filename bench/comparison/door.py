@@ -113,10 +113,13 @@ def vhost_client(machine: Machine, job: Job, file: Path, socket: Path, pid: int)
     return with_server(reading, used)
 
 
-def farlane(flag: str) -> Servers:
+def farlane(flag: str, runs: int) -> Servers:
+    """It has one setting, and as many runs as one peer has, since any run may be a slow one."""
+
     def commands(machine: Machine, file: Path, socket: Path) -> list[list[str]]:
         data = f"--data={machine.scratch / 'door'}"
-        return [[str(machine.program), "serve", data, str(file), "--writable", f"{flag}{socket}"]]
+        serve = [str(machine.program), "serve", data, str(file), "--writable", f"{flag}{socket}"]
+        return [serve] * runs
 
     return commands
 
@@ -168,7 +171,8 @@ def best(name: str, job: Job, client: Client, *servers: Servers) -> Program:
                     with machine.serving(command, lambda: machine.is_accepting(socket)) as pid:
                         runs.append(client(machine, job, file, socket, pid))
                     # What one server has written must not pass for the next one's work.
-                    file.write_bytes(contents(file.stat().st_size))
+                    with file.open("r+b") as disk:
+                        disk.write(contents(file.stat().st_size))
         fastest = (min if job.is_latency else max)(runs, key=lambda run: run["value"])
         least = min(run["server_cpu"] for run in runs)
         return {**named(name, fastest), f"{name}.server_cpu": least}
@@ -185,14 +189,14 @@ def rows(name: str, job: Job, label: str, goal: float) -> list[Row]:
 
 def nbd(job: Job, goal: float) -> Trial:
     name = f"door.nbd.{job.figure}"
-    ours = best(name, job, nbd_client, farlane("--nbd="))
+    ours = best(name, job, nbd_client, farlane("--nbd=", runs=3))
     theirs = best("peer", job, nbd_client, nbdkit, qemu_nbd)
     return Trial([ours, theirs], rows(name, job, "the better of nbdkit and qemu-nbd", goal))
 
 
 def vhost(job: Job, goal: float) -> Trial:
     name = f"door.vhost.{job.figure}"
-    ours = best(name, job, vhost_client, farlane(f"--vhost={VOLUME}="))
+    ours = best(name, job, vhost_client, farlane(f"--vhost={VOLUME}=", runs=2))
     theirs = best("peer", job, vhost_client, storage_daemon)
     return Trial([ours, theirs], rows(name, job, "qemu-storage-daemon", goal))
 

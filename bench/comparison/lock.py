@@ -2,7 +2,6 @@
 
 import os
 import re
-import resource
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -10,7 +9,7 @@ from pathlib import Path
 
 from . import etcd
 from .machine import Failure, Machine
-from .reading import Figures, named, processor_time
+from .reading import Figures, children_time, named, processor_time
 from .trial import Program, Row, Trial
 
 COMPARE_AND_DELETE = (
@@ -18,6 +17,8 @@ COMPARE_AND_DELETE = (
 )
 # The division fails unless the lock was held.
 ADVISORY_PAIR = "SELECT pg_advisory_lock(1);\nSELECT 1 / pg_advisory_unlock(1)::int;\n"
+# The seconds in which PostgreSQL reaps a client's processes, and so learns of their time.
+BACKENDS_END = 0.2
 
 
 def seconds(machine: Machine) -> float:
@@ -39,8 +40,7 @@ def redis(machine: Machine) -> Figures:
         script = machine.run(["redis-cli", "-p", port, "SCRIPT", "LOAD", COMPARE_AND_DELETE])
 
         def used() -> float:
-            clients = resource.getrusage(resource.RUSAGE_CHILDREN)
-            return (clients.ru_utime + clients.ru_stime) * 1e6 + processor_time(pid)
+            return children_time(os.getpid()) + processor_time(pid)
 
         def rate(name: str, clients: int, pipeline: int) -> Figures:
             load, before = map(str, (clients, pipeline, seconds(machine))), used()
@@ -67,8 +67,15 @@ def postgresql(machine: Machine) -> Figures:
         length = "--transactions=2" if machine.quick else "--time=1"
         flags = f"-h 127.0.0.1 -p {port} -U bench --no-vacuum -M prepared --client=50 {length}"
         pgbench = [str(initdb.with_name("pgbench")), *flags.split(), "-f", str(pair), "postgres"]
+        server = int((data / "postmaster.pid").read_text().split()[0])
+        before = children_time(os.getpid(), server)
         output = machine.run(machine.on_core(0, pgbench))
-        return {"postgresql": float(re.findall(r"^tps = ([\d.]+)", output, re.MULTILINE)[0])}
+        time.sleep(BACKENDS_END)
+        used = children_time(os.getpid(), server) - before
+        value, pairs = (
+            float(re.findall(rf"{label} ([\d.]+)", output)[0]) for label in ("tps =", "processed:")
+        )
+        return named("postgresql", {"value": value, "cpu_us": used / pairs})
     finally:
         machine.run([*control, "stop"])
 

@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import time
 from collections.abc import Mapping
+from pathlib import Path
 
 Figures = dict[str, float]
 
@@ -25,6 +26,12 @@ def with_server(reading: Figures, microseconds: float) -> Figures:
 def processor_time(*pids: int) -> float:
     """The microseconds of all threads, dead ones too. The clock is `clock_getcpuclockid`'s."""
     return sum(time.clock_gettime(~pid << 3 | 2) for pid in pids) * 1e6
+
+
+def children_time(*pids: int) -> float:
+    """The microseconds of the children that these processes have reaped, to the kernel's tick."""
+    fields = (Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split() for pid in pids)
+    return sum(int(it[13]) + int(it[14]) for it in fields) * 1e6 / os.sysconf("SC_CLK_TCK")
 
 
 def family() -> list[int]:
