@@ -23,6 +23,9 @@ const AHEAD: u64 = 1024;
 /// The pause after an attempt that met a commit: at first, and at most.
 const PAUSE: [Duration; 2] = [Duration::from_micros(5), Duration::from_millis(10)];
 
+/// A pool that grows is offered anew, which cuts off whoever is opening it, in any of several ways.
+const REOPENINGS: u32 = 8;
+
 /// A pool that another process [offers](Offer). That process takes no part in a lookup.
 pub struct RemotePool {
     domain: Domain,
@@ -35,6 +38,25 @@ pub struct RemotePool {
 impl RemotePool {
     /// `timeout` is for the pool to appear, and for each lookup.
     pub fn open(domain: &Domain, address: &str, timeout: Duration) -> Result<Self> {
+        let (start, mut backoff) = (Instant::now(), Backoff::default());
+        loop {
+            match Self::open_once(domain, address, timeout.saturating_sub(start.elapsed())) {
+                Ok(mut pool) => {
+                    pool.timeout = timeout;
+                    pool.remote.set_timeout(Some(timeout));
+                    return Ok(pool);
+                }
+                Err(Error::Fabric(error))
+                    if !matches!(error, farlane_fabric::Error::Refused(_))
+                        && backoff.failures() < REOPENINGS
+                        && start.elapsed() < timeout => {}
+                Err(error) => return Err(error),
+            }
+            thread::sleep(backoff.pause(PAUSE));
+        }
+    }
+
+    fn open_once(domain: &Domain, address: &str, timeout: Duration) -> Result<Self> {
         let mut remote = domain.open(address, timeout)?;
         remote.set_timeout(Some(timeout));
         let mut first = vec![0; remote.len().min(PAGE) as usize];

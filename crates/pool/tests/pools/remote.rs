@@ -6,7 +6,7 @@ use std::thread;
 use std::time::Duration;
 
 use farlane_fabric::auth::Credential;
-use farlane_fabric::{Domain, Lane};
+use farlane_fabric::{Domain, Lane, Options, Rights};
 use farlane_pool::{Error, Offer, RemotePool, Source};
 
 use crate::{Place, Words, commit_words, count_words};
@@ -75,6 +75,23 @@ fn a_pool_that_has_grown_still_takes_its_credential() {
         remote.lookup(|view| view.root::<Words>("words", 1)?.map(|it| it.len(view)).transpose());
     assert_eq!(len.unwrap(), Some(30_000));
     assert!(matches!(open("?lane=tcp&auth=none"), Err(Error::Fabric(_))));
+}
+
+#[test]
+fn an_offer_that_ends_while_it_is_opened_is_followed_to_the_next() {
+    let (place, domain, time) = (Place::new(), Domain::new().unwrap(), Duration::from_secs(60));
+    commit_words(&mut place.writer(), 3);
+    let address = format!("far:///pool-{}?auth=none", fastrand::u64(..));
+    let revoked = domain.allocate(1, Rights::REMOTE_READ).unwrap().descriptor().to_bytes();
+    let mut ending = domain.listen_with(&address, &Options::new().greeting(revoked)).unwrap();
+    thread::scope(|scope| {
+        let opening = scope.spawn(|| RemotePool::open(&Domain::new().unwrap(), &address, time));
+        let cut_off = ending.accept_timeout(time).unwrap();
+        drop((ending, cut_off));
+        let _offer = Offer::new(&domain, &place.path, &address).unwrap();
+        let mut remote = opening.join().unwrap().unwrap();
+        assert_eq!(remote.lookup(|view| count_words(view)).unwrap(), Some(3));
+    });
 }
 
 #[test]
