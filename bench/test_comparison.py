@@ -22,6 +22,9 @@ class Comparison(unittest.TestCase):
         self.assertIn("missed", report.table([Result.of(LATENCY, SAMPLES)]))
         self.assertNotIn("missed", report.table([Result.of(rate, SAMPLES)]))
 
+    def test_a_side_that_got_nothing_done_is_shown(self):
+        self.assertIn("inf", report.table([Result.of(LATENCY, [{"fabric.shm.a": 1, "peer": 0}])]))
+
     def test_tails_and_cost_stand_beside_the_peers(self):
         ours = named("fabric.shm.a", {"value": 1, "p99": 2, "cpu_us": 3})
         theirs = named("peer", {"value": 4, "p999": 5, "cpu_us": 6})

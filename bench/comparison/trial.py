@@ -1,5 +1,6 @@
 """What is compared with what, and how samples become one ratio."""
 
+import math
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -62,7 +63,9 @@ class Result:
         details = [(middle(f"{row.figure}.{it}"), middle(f"{row.beside}.{it}")) for it in DETAILS]
         if row.beside is None:
             return cls(row, ours, None, None, details)
-        ratio = median(it[row.figure] / it[row.beside] for it in samples)
+        # In a quick run on a busy machine, the side that yields may get nothing done.
+        pairs = [(it[row.figure], it[row.beside]) for it in samples]
+        ratio = median(first / second if second else math.inf for first, second in pairs)
         return cls(row, ours, middle(row.beside), ratio, details)
 
     @property
