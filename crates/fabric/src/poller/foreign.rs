@@ -59,7 +59,7 @@ impl Poller {
         self.cancel_timer(tag);
         self.with_engine(|engine| {
             engine.timers.set(Timer::Program(tag), at);
-            engine.expect_back(Instant::now());
+            engine.watchdog.hasten(Instant::now(), at);
         })
     }
 

@@ -88,6 +88,13 @@ impl<B: Bell> Watchdog<B> {
         self.expect_within(now, limit.clamp(AWAY[0], AWAY[1]));
     }
 
+    /// Brings the helper forward for something that is `due` before it. Held bytes wait no longer for that.
+    pub fn hasten(&mut self, now: Instant, due: Instant) {
+        if self.due_after(due.max(now + HOLD)).is_some() {
+            self.expect_back_for(now, Some(due));
+        }
+    }
+
     /// Has the helper take over within `limit`, but not before half the last limit has passed.
     #[inline]
     pub fn expect_within(&mut self, now: Instant, limit: Duration) {
@@ -134,6 +141,19 @@ mod tests {
         watchdog.bell.take();
         assert!(call(&mut watchdog, &mut now, AWAY[1] * 50) <= AWAY[1]);
         assert_eq!(watchdog.bell.get(), 100);
+    }
+
+    #[test]
+    fn a_new_timer_brings_the_helper_forward_and_never_puts_it_off() {
+        let (mut watchdog, mut now) = (Watchdog::new(Cell::new(0)), Instant::now());
+        assert!(call(&mut watchdog, &mut now, AWAY[1] * 10) > AWAY[0]);
+        watchdog.hasten(now, now);
+        assert_eq!(watchdog.rings_at, now + AWAY[0]);
+        watchdog.expect_within(now, HOLD);
+        for due in [now, now + AWAY[1]] {
+            watchdog.hasten(now + HOLD * 3 / 4, due);
+            assert_eq!(watchdog.rings_at, now + HOLD);
+        }
     }
 
     #[test]
