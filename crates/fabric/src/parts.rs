@@ -10,7 +10,7 @@ pub use crate::interrupt::{is_asked, shorten, watched};
 pub use crate::lanes::shm::{LOAN_FROM, Ring};
 pub use crate::memory::{Mapping, MemoryFile, Pages};
 pub use crate::poller::baton::{Baton, Held};
-pub use crate::poller::idle::Spinner;
+pub use crate::poller::idle::{Spinner, spin_for};
 pub use crate::poller::lobby::{Warnings, origin};
 pub use crate::poller::post::Mailbox;
 pub use crate::poller::timers::Timers;

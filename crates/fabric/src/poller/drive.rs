@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::connections::State;
 use super::engine::Engine;
-use super::idle::Spinner;
+use super::idle::{Spinner, spin_for};
 use super::watchdog::HOLD;
 use crate::counters::table::Labels;
 use crate::counters::{Counters, Kind};
@@ -195,10 +195,7 @@ impl Engine {
         // A reader on the heels of a stream takes each line from its writer while it is being
         // written. Both are several times faster if it lets the writer get ahead.
         if self.inflow > STREAM && times == HOT_TURNS && std::mem::take(&mut self.caught_up) {
-            let start = Instant::now();
-            while start.elapsed() < HEAD_START {
-                std::hint::spin_loop();
-            }
+            spin_for(HEAD_START);
         }
         let before = events.len();
         for time in 0..times {

@@ -59,6 +59,15 @@ const RESPITE: [Duration; 2] = [Duration::from_millis(2), Duration::from_millis(
 /// again after more and more sleeps, up to this many.
 const MOST_SKIPS: u32 = 64;
 
+/// Keeps the core, and touches nothing that another is writing, for a time too short to sleep.
+#[inline]
+pub fn spin_for(time: Duration) {
+    let start = Instant::now();
+    while start.elapsed() < time {
+        std::hint::spin_loop();
+    }
+}
+
 pub struct Spinner {
     pub idle: Idle,
     /// Halved by each spin that ends in sleep, and restored by a wait that a spin would have covered.

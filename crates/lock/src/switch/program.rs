@@ -73,10 +73,10 @@ pub fn load(slots: u32, is_generic: bool) -> Result<(Ebpf, Plane)> {
         ("locks", slots),
         ("lock_index", slots),
         ("accounts", MAX_SWITCH_TENANTS),
+        ("seats", MAX_SWITCH_CLIENTS),
+        ("seat_index", MAX_SWITCH_CLIENTS),
     ];
-    for (name, size) in
-        sizes.into_iter().chain([("seats", MAX_SWITCH_CLIENTS), ("seat_index", MAX_SWITCH_CLIENTS)])
-    {
+    for (name, size) in sizes {
         loader.map_max_entries(name, size);
     }
     let mut load = || -> Result<_, Box<dyn std::error::Error>> {

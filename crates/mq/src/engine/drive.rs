@@ -4,7 +4,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use farlane_fabric::parts::{Flag, HOLD, Reactor, Spinner};
+use farlane_fabric::parts::{Flag, HOLD, Reactor, Spinner, spin_for};
 
 use super::{Engine, Phase};
 use crate::link::Link;
@@ -251,10 +251,7 @@ impl Engine {
             && self.pipes.has_caught_up
         {
             rhythm.gave_at = Some(counts.received);
-            let start = Instant::now();
-            while start.elapsed() < HEAD_START {
-                std::hint::spin_loop();
-            }
+            spin_for(HEAD_START);
         }
     }
 

@@ -182,8 +182,8 @@ fn a_handshake_has_limits(way: &Way) {
     ] {
         let (mut pull, endpoint): (Pull, _) = way.bound(|_| {});
         let (ready, mut peer) = ([&start[..], &rest].concat(), Raw::connect(&endpoint));
-        let greeting = [&b"\xff\0\0\0\0\0\0\0\0\x7f\x03\x01NULL"[..], &[0; 48]].concat();
-        let script = [greeting, Raw::header(4, ready.len() as u64), ready, b"\0\x02hi".into()];
+        let script =
+            [Raw::greeting(1), Raw::header(4, ready.len() as u64), ready, b"\0\x02hi".into()];
         let _ = peer.0.write_all(&script.concat());
         match is_taken {
             true => assert_eq!(pull.recv().unwrap(), "hi"),
@@ -199,13 +199,8 @@ fn no_bytes_at_all_upset_a_socket(way: &Way) {
     let ready = [&b"\x05READY\x0bSocket-Type\0\0\0\x06DEALER"[..], &offer].concat();
     let names = "PING PONG SUBSCRIBE CANCEL CREDIT WITHDRAW WITHDRAWN FORGET MEET MET MOVE STAY READY ERROR";
     for round in 0..400 {
-        let mut script = [
-            &b"\xff\0\0\0\0\0\0\0\0\x7f\x03\x01NULL"[..],
-            &[0; 48],
-            &Raw::header(4, ready.len() as u64),
-            &ready,
-        ]
-        .concat();
+        let mut script =
+            [&Raw::greeting(1)[..], &Raw::header(4, ready.len() as u64), &ready].concat();
         for _ in 0..8 {
             let name = random.choice(names.split(' ').collect::<Vec<_>>()).unwrap();
             let body = [&[name.len() as u8], name.as_bytes(), &numbered(round, random.usize(..12))]

@@ -14,11 +14,14 @@ impl Raw {
         Self(stream)
     }
 
+    /// That of ZMTP 3.`minor` under NULL.
+    pub fn greeting(minor: u8) -> Vec<u8> {
+        [&b"\xff\0\0\0\0\0\0\0\0\x7f\x03"[..], &[minor], b"NULL", &[0; 48]].concat()
+    }
+
     /// Connects and shakes hands under NULL, as a socket of this kind that speaks ZMTP 3.`minor`.
     pub fn open(endpoint: &str, kind: &str, minor: u8) -> Self {
-        let (mut raw, mut greeting) = (Self::connect(endpoint), [0; 64]);
-        greeting[..16]
-            .copy_from_slice(&[&b"\xff\0\0\0\0\0\0\0\0\x7f\x03"[..], &[minor], b"NULL"].concat());
+        let (mut raw, mut greeting) = (Self::connect(endpoint), Self::greeting(minor));
         raw.write(&greeting);
         raw.frame(
             4,

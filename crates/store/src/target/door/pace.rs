@@ -4,7 +4,9 @@
 //! pass the socket's locks back and forth. That can halve the client's rate. Left alone for a moment, it
 //! sends several at full speed, and is answered in one write.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
+
+use farlane_fabric::parts::spin_for;
 
 const HEAD_START: Duration = Duration::from_micros(20);
 
@@ -46,10 +48,7 @@ impl Pace {
     #[inline]
     pub fn give_head_start(&mut self) -> bool {
         if self.end_round() {
-            let start = Instant::now();
-            while start.elapsed() < HEAD_START {
-                std::hint::spin_loop();
-            }
+            spin_for(HEAD_START);
         }
         self.is_after_head_start
     }
