@@ -75,6 +75,10 @@ impl End {
         let mut state = lock(&self.halves[self.side].state.0);
         (state.reader, state.is_parked) = (Some((mailbox.clone(), pipe)), eager);
         self.is_eager = eager;
+        // A writer tells only of the first news, and until now had nobody to tell.
+        if eager && state.has_news {
+            mailbox.post(Letter::Wake(pipe));
+        }
     }
 
     /// False if the peer has gone.
@@ -232,5 +236,24 @@ impl Names {
             None => _ = names.insert(name.clone(), Name::Awaited(vec![caller])),
         }
         (ours, None)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::pipe::Pipes;
+
+    #[test]
+    fn an_eager_end_is_told_of_news_however_early_it_comes() {
+        let pipe = Pipes::default().add("inproc://early".into(), Arc::default());
+        for notes_before_the_claim in 0..=2 {
+            let (mailbox, [mut ours, mut theirs]) =
+                (Arc::new(Mailbox::new().unwrap()), End::pair());
+            (0..notes_before_the_claim).for_each(|_| theirs.note(Note::Credit(1)));
+            ours.claim(&mailbox, pipe, true);
+            (notes_before_the_claim..2).for_each(|_| theirs.note(Note::Credit(1)));
+            assert!(matches!(mailbox.collect()[..], [Letter::Wake(woken)] if woken == pipe));
+        }
     }
 }

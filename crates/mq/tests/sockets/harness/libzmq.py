@@ -7,7 +7,7 @@ from zmq.auth.thread import ThreadAuthenticator
 
 context = zmq.Context()
 socket = context.socket(getattr(zmq, sys.argv[1]))
-socket.linger = 0
+socket.linger = socket.handshake_ivl = 0
 socket.sndtimeo = socket.rcvtimeo = 60_000
 
 
