@@ -4,7 +4,7 @@
 //! cargo test -p farlane --test limits [FILTER]
 //! ```
 //!
-//! Each case has a process of its own, under a cap on memory and on processor time.
+//! Each case has a process of its own, under a cap on memory and on time.
 
 mod credentials;
 mod fabric;
@@ -15,7 +15,7 @@ mod volumes;
 
 use std::fmt::Display;
 use std::process::{Command, ExitCode};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use libtest_mimic::{Arguments, Failed, Trial};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -85,12 +85,12 @@ fn play(case: Case, size: usize) {
     setrlimit(Resource::Cpu, Rlimit { current: seconds, maximum: seconds }).unwrap();
     setrlimit(Resource::Nofile, Rlimit { current: files, maximum: files }).unwrap();
     // No limit of the kernel's tells memory that is used from addresses that are set aside.
-    let most = MOST_MIB * times;
+    let (most, deadline) = (MOST_MIB * times, Instant::now() + PATIENCE * 3 * times as u32);
     std::thread::spawn(move || {
-        while peak_kib() <= most << 10 {
+        while peak_kib() <= most << 10 && Instant::now() < deadline {
             std::thread::sleep(Duration::from_millis(100));
         }
-        eprintln!("it took over {most} MiB");
+        eprintln!("it hung, or took over {most} MiB: it has had {}", peak_kib() >> 10);
         std::process::exit(1);
     });
     let before = peak_kib();

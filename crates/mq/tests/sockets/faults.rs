@@ -132,13 +132,13 @@ fn a_peer_that_leaves_in_mid_message_delivers_nothing_of_it(way: &Way) {
 /// Receives for ever, and says why each peer was dropped.
 fn sink(endpoint: &str) {
     let mut pull: Pull = socket(|options| options.receive_timeout = None);
-    println!("{}", pull.bind(endpoint).unwrap());
     pull.observe(|event| {
         if let Happened::Disconnected(failure) = event.what {
             println!("{failure:?}");
         }
     })
     .unwrap();
+    println!("{}", pull.bind(endpoint).unwrap());
     while pull.recv().is_ok() {}
 }
 

@@ -6,14 +6,15 @@ mod process;
 mod raw;
 mod way;
 
-use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::panic::resume_unwind;
 use std::process::ExitCode;
+use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 pub use end::End;
 use farlane_mq::kind::Fixed;
 use farlane_mq::{Context, Error, Flags, Happened, Message, Monitor, Options, Socket};
-use libtest_mimic::{Arguments, Completion, Trial};
+use libtest_mimic::{Arguments, Completion, Failed, Trial};
 pub use process::Process;
 pub use raw::Raw;
 pub use way::{Way, Ways};
@@ -74,18 +75,27 @@ pub fn main(groups: &[Cases], roles: &[Roles]) -> ExitCode {
     for &(module, name, ways, case) in groups.iter().copied().flatten() {
         for way in ways.list() {
             let name = format!("{}::{name}::{way}", module.trim_start_matches("sockets::"));
-            trials.push(Trial::ignorable_test(name, move || {
-                match catch_unwind(AssertUnwindSafe(|| case(&way)))
-                    .map_err(|panic| panic.downcast::<Skipped>())
-                {
-                    Ok(()) => Ok(Completion::Completed),
-                    Err(Ok(skipped)) => Ok(Completion::ignored_with(skipped.0)),
-                    Err(Err(panic)) => resume_unwind(panic),
-                }
-            }));
+            trials.push(Trial::ignorable_test(name, move || run(case, way)));
         }
     }
     libtest_mimic::run(&Arguments::from_args(), trials).exit_code()
+}
+
+/// A case that hangs is left behind on its thread.
+fn run(case: fn(&Way), way: Way) -> Result<Completion, Failed> {
+    let (is_running, ended) = mpsc::channel::<()>();
+    let thread = std::thread::spawn(move || {
+        let _until_it_ends = is_running;
+        case(&{ way });
+    });
+    if ended.recv_timeout(PATIENCE * 4) == Err(RecvTimeoutError::Timeout) {
+        return Err("it hung".into());
+    }
+    match thread.join().map_err(|panic| panic.downcast::<Skipped>()) {
+        Ok(()) => Ok(Completion::Completed),
+        Err(Ok(skipped)) => Ok(Completion::ignored_with(skipped.0)),
+        Err(Err(panic)) => resume_unwind(panic),
+    }
 }
 
 /// Makes every wait of a socket end before the patience of whoever runs the tests.
@@ -93,6 +103,8 @@ pub fn impatient(options: &mut Options) {
     (options.send_timeout, options.receive_timeout) = (Some(PATIENCE), Some(PATIENCE));
     (options.linger, options.reconnect) =
         (Some(Duration::from_secs(1)), Some(Duration::from_millis(10)));
+    // A handshake that stalls must fail its case, and not pass at the second attempt.
+    options.handshake_timeout = None;
 }
 
 /// A socket in a context of its own.

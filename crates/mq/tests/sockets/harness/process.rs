@@ -1,11 +1,14 @@
 //! Another process, with a line of text each way.
 
 use std::io::{BufRead, BufReader, Write};
+use std::os::unix::process::CommandExt;
 use std::process::{Child, ChildStdout, Command, Stdio};
+
+use rustix::process::{Pid, Signal, kill_process, set_parent_process_death_signal};
 
 pub(super) const ROLE: &str = "--role";
 
-/// It is killed, as by `kill -9`, when this is dropped.
+/// It is killed, as by `kill -9`, when this is dropped or the thread that started it ends.
 pub struct Process {
     child: Child,
     output: BufReader<ChildStdout>,
@@ -13,6 +16,9 @@ pub struct Process {
 
 impl Process {
     pub fn start(command: &mut Command) -> Self {
+        let die_with_parent = || Ok(set_parent_process_death_signal(Some(Signal::KILL))?);
+        // SAFETY: the closure makes one system call and allocates nothing.
+        unsafe { command.pre_exec(die_with_parent) };
         let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
         Self { output: BufReader::new(child.stdout.take().unwrap()), child }
     }
@@ -47,9 +53,8 @@ impl Process {
         assert!(self.child.wait().unwrap().success());
     }
 
-    pub fn signal(&self, signal: rustix::process::Signal) {
-        rustix::process::kill_process(rustix::process::Pid::from_child(&self.child), signal)
-            .unwrap();
+    pub fn signal(&self, signal: Signal) {
+        kill_process(Pid::from_child(&self.child), signal).unwrap();
     }
 
     pub fn id(&self) -> u32 {
