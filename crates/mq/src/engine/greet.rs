@@ -277,7 +277,9 @@ impl Engine {
             if has_new_mark {
                 self.pipes.replenish(id);
             }
-            self.pipes.flush(id);
+            if self.pipes.flush(id) {
+                self.note_room(id);
+            }
             self.pipes.touch(id);
         }
     }

@@ -349,12 +349,12 @@ impl Engine {
     }
 
     fn say_beat(&mut self, id: PipeId, command: Command) {
-        let connection = self.pipes[id].connection();
+        let (connection, fabric) = self.pipes.connection(id);
         if connection.lane.is_none() {
             self.pipes.command(id, command);
         } else if connection.control.ahead.len() < UNSENT_COMMANDS {
             connection.control.say(command);
-            self.pipes.flush(id);
+            connection.control.flush_ahead(fabric);
         }
     }
 

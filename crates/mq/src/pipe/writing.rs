@@ -65,6 +65,11 @@ impl Pipe {
         self.sending.allows(0) || !self.heeds_credit() || matches!(self.link, Link::Inproc(_))
     }
 
+    #[inline(always)]
+    fn has_unwritten(&self) -> bool {
+        !self.outbox.is_empty() || matches!(&self.link, Link::Stream(it) if it.has_backlog())
+    }
+
     /// While this end reads nothing, it cannot see the credit that it is given.
     #[inline(always)]
     fn heeds_credit(&self) -> bool {
@@ -154,9 +159,11 @@ impl Pipes {
 
     /// Sends a command in order with the messages, on a link that is open. If it is one that can be
     /// done without, false says that it was.
+    ///
+    /// Behind other bytes it waits for the pipe's turn, which alone tells senders of the room it makes.
     pub fn command(&mut self, id: PipeId, command: Command) -> bool {
         let pipe = &mut self.slab[id.index as usize];
-        let was_empty = pipe.outbox.is_empty();
+        let is_first = !pipe.has_unwritten();
         match (&mut pipe.link, command) {
             (Link::Down, _) => return false,
             (Link::Inproc(end), Command::Credit(limit)) => end.note(Note::Credit(limit)),
@@ -167,11 +174,15 @@ impl Pipes {
                 if !pipe.outbox.offer(command) {
                     return false;
                 }
-                self.push(id, was_empty, true);
+                if is_first {
+                    self.push(id, true, true);
+                }
             }
             _ => {
                 pipe.outbox.queue.push_command(command);
-                self.push(id, was_empty, false);
+                if is_first {
+                    self.push(id, true, false);
+                }
             }
         }
         self.touch(id);
@@ -182,8 +193,8 @@ impl Pipes {
     #[inline]
     pub fn flush(&mut self, id: PipeId) -> bool {
         let pipe = &mut self.slab[id.index as usize];
-        match &mut pipe.link {
-            Link::Stream(connection) if !pipe.outbox.is_empty() || connection.has_backlog() => {
+        match (pipe.has_unwritten(), &mut pipe.link) {
+            (true, Link::Stream(connection)) => {
                 connection.flush(&mut pipe.outbox, self.fabric.as_deref_mut())
             }
             _ => false,

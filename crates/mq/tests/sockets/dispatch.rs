@@ -160,7 +160,8 @@ fn two_peers_of_one_endpoint_are_not_mixed_up(way: &Way) {
     next_event(&mut monitor, |what| matches!(what, Happened::Disconnected(_)).then_some(()));
     router.send_parts(["alice", "for alice"]).unwrap();
     let mut bob: Dealer = way.socket(true, |options| options.identity = b"bob".into());
-    bob.bind(&endpoint).and_then(|_| bob.send("from bob")).unwrap();
+    bind_again(&mut bob, &endpoint);
+    bob.send("from bob").unwrap();
     opened(&mut monitor);
     assert_eq!(
         [(); 2].map(|()| router.recv_parts().unwrap()),
@@ -183,6 +184,7 @@ fn a_worker_that_has_withdrawn_is_dealt_nothing_until_it_is_back(way: &Way) {
     (0..10).for_each(|number| assert_eq!(number_of(&stayer.recv().unwrap()), number));
 
     let mut successor: Pull = way.socket(true, |_| {});
-    push.disconnect(&other_place).and_then(|()| successor.bind(&its_place)).unwrap();
+    push.disconnect(&other_place).unwrap();
+    bind_again(&mut successor, &its_place);
     assert_eq!(push.send("welcome").and_then(|()| successor.recv()).unwrap(), "welcome");
 }

@@ -224,12 +224,12 @@ fn no_bytes_at_all_upset_a_socket(way: &Way) {
 }
 
 fn a_silent_stranger_is_dropped(way: &Way) {
-    let (mut pull, endpoint): (Pull, _) =
-        way.bound(|options| options.handshake_timeout = Some(SETTLE));
-    let mut monitor = pull.monitor().unwrap();
-    for (bytes, failure) in
-        [(&b""[..], Failure::Lost(libc::ETIMEDOUT)), (b"GET /", Violation::Greeting.into())]
-    {
+    for (bytes, timeout, failure) in [
+        (&b""[..], Some(SETTLE), Failure::Lost(libc::ETIMEDOUT)),
+        (b"GET /", None, Violation::Greeting.into()),
+    ] {
+        let (mut pull, endpoint): (Pull, _) = way.bound(|it| it.handshake_timeout = timeout);
+        let mut monitor = pull.monitor().unwrap();
         let mut stranger = Raw::connect(&endpoint);
         stranger.write(bytes);
         stranger.await_end();
@@ -269,8 +269,10 @@ fn a_flood_of_unwanted_messages_holds_up_no_timeout(way: &Way) {
     let mut peer = Raw::open(&endpoint, "DEALER", 1);
     let flood =
         std::thread::spawn(move || (0..1 << 20).try_for_each(|_| peer.0.write_all(&[0; 1 << 16])));
-    assert_eq!(server.recv(), Err(Error::NotReady));
-    assert!(server.counts().unwrap().unwanted > 0);
+    eventually("a wait has ended in the flood", || {
+        assert_eq!(server.recv(), Err(Error::NotReady));
+        server.counts().unwrap().unwanted > 0
+    });
     drop(server);
     assert!(flood.join().unwrap().is_err(), "the flood had to end first");
 }

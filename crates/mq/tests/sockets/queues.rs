@@ -1,5 +1,7 @@
 //! Marks, limits, lingering and reconnecting: what waits, and that none of it is lost.
 
+use std::io::Read;
+use std::sync::mpsc;
 use std::time::Duration;
 
 use farlane_mq::{Context, Error, Flags, Happened, Kind, Pull, Push, Security};
@@ -13,7 +15,8 @@ cases! {
     Tcp: a_connect_may_come_first_and_outlives_a_restart, a_socket_keeps_to_its_limit_of_bytes,
         an_immediate_socket_queues_only_for_who_is_there;
     Once: libzmq_and_farlane_keep_each_other_alive_when_full, an_inproc_connect_may_come_first_and_close,
-        linger_bounds_the_wait_for_nobody, a_socket_has_many_endpoints;
+        linger_bounds_the_wait_for_nobody, a_socket_has_many_endpoints,
+        room_that_a_heartbeat_finds_is_not_overlooked;
 }
 
 roles!(hoarder);
@@ -22,7 +25,8 @@ fn low_marks_are_kept_exactly(way: &Way) {
     let (mut push, endpoint): (Push, _) = way.bound(marks(3));
     let mut pull: Pull = way.connected(&endpoint, marks(4));
     push.send("hello").unwrap();
-    assert_eq!(1 + fill(push.as_any(), 100), 3 + 4);
+    (0..3 + 4 - 1).for_each(|number| push.send(numbered(number, 100)).unwrap());
+    assert_eq!(fill(push.as_any(), 100), 0);
     assert_eq!(pull.recv().unwrap(), "hello");
     (0..6).for_each(|number| assert_eq!(number_of(&pull.recv().unwrap()), number));
 }
@@ -81,6 +85,26 @@ fn heartbeats_go_on_beside_a_full_queue(way: &Way) {
     }
 }
 
+fn room_that_a_heartbeat_finds_is_not_overlooked(way: &Way) {
+    let (mut push, endpoint): (Push, _) =
+        way.bound(|it| (it.heartbeat, it.heartbeat_timeout) = (Some(BEAT), Some(PATIENCE)));
+    let (mut peer, (tell, emptied)) = (Raw::open(&endpoint, "PULL", 1).0, mpsc::channel());
+    push.send("hello").unwrap();
+    fill(push.as_any(), 200);
+    // The socket stands still while it is observed, and then learns of room with a heartbeat due.
+    peer.set_read_timeout(Some(BEAT * 2)).unwrap();
+    push.observe(move |event| {
+        if event.what == Happened::Accepted {
+            let _ = tell.send(peer.read_to_end(&mut Vec::new()));
+        }
+    })
+    .unwrap();
+    let _stranger = Raw::connect(&endpoint);
+    emptied.recv().unwrap().expect_err("the peer is still connected");
+    std::thread::sleep(BEAT);
+    push.send("more").unwrap();
+}
+
 fn libzmq_and_farlane_keep_each_other_alive_when_full(way: &Way) {
     // Here libzmq pings, and farlane's queue is full.
     let (mut pull, endpoint): (Pull, _) = way.bound(marks(10));
@@ -134,7 +158,7 @@ fn a_connect_may_come_first_and_outlives_a_restart(way: &Way) {
         next_event(&mut monitor, |what| matches!(what, Happened::ConnectRetried(_)).then_some(()));
         push.send(numbered(number, 8)).unwrap();
         let mut pull: Pull = way.socket(true, |_| {});
-        pull.bind(&endpoint).unwrap();
+        bind_again(&mut pull, &endpoint);
         assert_eq!(number_of(&pull.recv().unwrap()), number);
         opened(&mut monitor);
     }

@@ -82,7 +82,7 @@ fn a_restarted_publisher_gets_its_subscriptions_back(way: &Way) {
     subscriber.unsubscribe("gone").unwrap();
 
     let mut publisher: XPub = way.socket(true, |_| {});
-    publisher.bind(&endpoint).unwrap();
+    bind_again(&mut publisher, &endpoint);
     assert_eq!(publisher.recv().unwrap(), "\x01kept");
     assert_eq!(drain(publisher.as_any()).len(), 0);
     publisher.send("kept").unwrap();
@@ -135,7 +135,8 @@ fn a_new_subscriber_inherits_no_topic(way: &Way) {
     assert_eq!(first.subscribe("a").and_then(|()| publisher.recv()).unwrap(), "\x01a");
     drop(first);
     let mut second: XSub = way.socket(true, |_| {});
-    second.subscribe("b").and_then(|()| second.bind(&endpoint)).unwrap();
+    second.subscribe("b").unwrap();
+    bind_again(&mut second, &endpoint);
     assert_eq!([(); 2].map(|()| publisher.recv().unwrap()), ["\x00a", "\x01b"]);
     publisher.send("a").and_then(|()| publisher.send("b")).unwrap();
     assert_eq!(second.recv().unwrap(), "b");

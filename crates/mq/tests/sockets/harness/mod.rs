@@ -115,6 +115,11 @@ pub fn socket<R: Fixed>(configure: impl FnOnce(&mut Options)) -> Socket<R> {
     socket
 }
 
+/// Binds where another socket was. A case that runs alongside may have the port for a moment.
+pub fn bind_again<R: Fixed>(socket: &mut Socket<R>, endpoint: &str) {
+    eventually("the endpoint is free", || socket.bind(endpoint).is_ok());
+}
+
 pub fn marks(mark: usize) -> impl Fn(&mut Options) {
     move |options| (options.send_mark, options.receive_mark) = (mark, mark)
 }
