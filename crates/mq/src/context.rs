@@ -13,7 +13,7 @@ use rustix::io::Errno;
 use rustix::thread::futex;
 use slab::Slab;
 
-use crate::engine::Engine;
+use crate::engine::{Engine, Nap};
 use crate::helper::Helper;
 use crate::link::inproc::Names;
 use crate::mailbox::{Letter, Mailbox};
@@ -49,8 +49,7 @@ pub(crate) struct Shared {
 /// A socket, as its program and the helper share it.
 pub(crate) struct Cell {
     pub engine: Baton<Engine>,
-    /// The program holds the engine and is asleep in it. It will see to the watchdog on waking.
-    pub asleep: AtomicBool,
+    pub nap: Nap,
     /// How many times in a row the helper has found the engine held.
     pub misses: AtomicU32,
     mailbox: Arc<Mailbox>,
@@ -127,7 +126,7 @@ impl Context {
         let mailbox = engine.mailbox.clone();
         let cell = Arc::new(Cell {
             engine: Baton::new(engine),
-            asleep: AtomicBool::new(false),
+            nap: Nap::default(),
             misses: AtomicU32::new(0),
             mailbox,
             slot,

@@ -91,7 +91,7 @@ impl Helper {
     /// Gives a socket one round, unless its program is back. True if it needs another at once.
     fn cover(&self, context: &Shared, slot: usize) -> bool {
         let Some(cell) = lock(&context.sockets).get(slot).cloned() else { return false };
-        if cell.asleep.load(Ordering::SeqCst) {
+        if cell.nap.visit() {
             return false;
         }
         let Some(mut turn) = cell.engine.borrow() else {

@@ -3,7 +3,6 @@
 use std::fmt;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use farlane_fabric::parts::{Held, Reactor, Spinner, timespec};
@@ -11,7 +10,7 @@ use nix::sys::signal::SigSet;
 use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
 
-use crate::engine::Engine;
+use crate::engine::{Engine, Nap};
 use crate::kind::Role;
 use crate::socket::Core;
 use crate::{Error, Result, Socket};
@@ -112,7 +111,7 @@ pub(crate) fn poll_masked(
             Source::Socket(core) => {
                 let (engine, cell, own) = core.parts()?;
                 spinner.get_or_insert(own);
-                sockets.push(Polled { engine, asleep: &cell.asleep, wanted: *wanted, ready });
+                sockets.push(Polled { engine, nap: &cell.nap, wanted: *wanted, ready });
             }
         }
     }
@@ -132,7 +131,7 @@ pub(crate) fn poll_masked(
 
 struct Polled<'a> {
     engine: Held<'a, Engine>,
-    asleep: &'a AtomicBool,
+    nap: &'a Nap,
     wanted: Ready,
     ready: &'a mut Ready,
 }
@@ -212,13 +211,10 @@ impl Round<'_> {
     fn sleep(&mut self, now: Instant, deadline: Option<Instant>) -> Result<()> {
         let until =
             self.sockets.iter_mut().filter_map(|it| it.engine.park(now)).chain(deadline).min();
-        self.sockets.iter().for_each(|it| it.asleep.store(true, Ordering::SeqCst));
+        self.sockets.iter().for_each(|it| it.nap.begin());
         let asked = self.ask(until.map(|until| until.saturating_duration_since(now)));
         let now = Instant::now();
-        for Polled { engine, asleep, .. } in &mut self.sockets {
-            asleep.store(false, Ordering::SeqCst);
-            engine.watchdog.expect_back(now);
-        }
+        self.sockets.iter_mut().for_each(|it| it.nap.end(&mut it.engine.watchdog, now));
         asked
     }
 

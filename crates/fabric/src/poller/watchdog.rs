@@ -71,6 +71,11 @@ impl<B: Bell> Watchdog<B> {
         }
     }
 
+    /// The helper has come early and left again, so the bell is no longer set.
+    pub fn note_unset(&mut self, now: Instant) {
+        self.renew_at = now;
+    }
+
     /// Has the helper take over unless the program is back in time.
     #[inline]
     pub fn expect_back(&mut self, now: Instant) {
@@ -141,6 +146,16 @@ mod tests {
         watchdog.bell.take();
         assert!(call(&mut watchdog, &mut now, AWAY[1] * 50) <= AWAY[1]);
         assert_eq!(watchdog.bell.get(), 100);
+    }
+
+    #[test]
+    fn a_bell_that_has_rung_early_is_set_again() {
+        let (mut watchdog, mut now) = (Watchdog::new(Cell::new(0)), Instant::now());
+        call(&mut watchdog, &mut now, CALL * 2);
+        assert_eq!(watchdog.bell.take(), 1);
+        watchdog.note_unset(now);
+        watchdog.expect_back(now);
+        assert_eq!(watchdog.bell.take(), 1);
     }
 
     #[test]

@@ -1,12 +1,11 @@
 //! How the program's calls drive the engine: looking, waiting, and keeping house on the way.
 
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use farlane_fabric::parts::{Flag, HOLD, Reactor, Spinner, spin_for};
 
-use super::{Engine, Phase};
+use super::{Engine, Nap, Phase};
 use crate::link::Link;
 use crate::{Counts, Error, Result};
 
@@ -78,8 +77,7 @@ impl Deadline {
 pub(crate) struct Waiting<'a> {
     pub deadline: Deadline,
     pub spinner: &'a mut Spinner,
-    /// Tells the helper that the engine is held by a sleeper, who will see to the watchdog.
-    pub asleep: &'a AtomicBool,
+    pub nap: &'a Nap,
 }
 
 /// An epoll set around the socket's own, for another event loop. Its bell rings when somebody else
@@ -264,7 +262,7 @@ impl Engine {
     }
 
     #[inline(never)]
-    fn wait_longer(&mut self, Waiting { deadline, spinner, asleep }: &mut Waiting) -> Result<()> {
+    fn wait_longer(&mut self, Waiting { deadline, spinner, nap }: &mut Waiting) -> Result<()> {
         let mut now = Instant::now();
         let (is_immediate, deadline) = (deadline.is_immediate(), deadline.at(now));
         let (mut idle_since, woke_peer) = (now, self.pipes.woke_a_peer());
@@ -291,7 +289,7 @@ impl Engine {
                 now = spinner.give_way(now);
             } else {
                 spinner.note_sleep();
-                let is_interrupted = self.sleep(now, deadline, asleep);
+                let is_interrupted = self.sleep(now, deadline, nap);
                 now = self.checked_at;
                 if is_interrupted {
                     break Err(Error::Interrupted);
@@ -306,16 +304,14 @@ impl Engine {
     }
 
     /// True if it is interruptible, and a signal was handled.
-    fn sleep(&mut self, now: Instant, deadline: Option<Instant>, asleep: &AtomicBool) -> bool {
+    fn sleep(&mut self, now: Instant, deadline: Option<Instant>, nap: &Nap) -> bool {
         let until = self.park(now).into_iter().chain(deadline).min();
-        asleep.store(true, Ordering::SeqCst);
+        nap.begin();
         let timeout = until.map(|until| until.saturating_duration_since(now));
         let is_interrupted = self.options.interruptible && self.reactor.sleep(timeout).is_none();
         self.check(if self.options.interruptible { Some(Duration::ZERO) } else { timeout });
-        asleep.store(false, Ordering::SeqCst);
-        // The helper ignores a time that comes during the sleep, so it may have to be set again.
         self.checked_at = Instant::now();
-        self.watchdog.expect_back(self.checked_at);
+        nap.end(&mut self.watchdog, self.checked_at);
         is_interrupted
     }
 

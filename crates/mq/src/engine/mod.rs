@@ -24,6 +24,7 @@ pub(crate) use drive::{Deadline, Waiting};
 use farlane_fabric::parts::{Reactor, Timers};
 use rustix::event::epoll::EventFlags;
 use slab::Slab;
+pub(crate) use watchdog::Nap;
 use watchdog::{Bell, Watchdog};
 
 use crate::context::Shared;

@@ -217,7 +217,7 @@ impl Core {
             Err(failure) => failure,
         };
         let deadline = Deadline::After(timeout(&engine.options));
-        let waiting = Waiting { deadline, spinner: &mut self.spinner, asleep: &self.cell.asleep };
+        let waiting = Waiting { deadline, spinner: &mut self.spinner, nap: &self.cell.nap };
         let goes_on = matches!(failure, Error::NotReady).then(|| catch_up(&mut engine));
         persist(engine, goes_on.ok_or(failure), waiting, attempt)
     }
