@@ -23,8 +23,15 @@ const AHEAD: u64 = 1024;
 /// The pause after an attempt that met a commit: at first, and at most.
 const PAUSE: [Duration; 2] = [Duration::from_micros(5), Duration::from_millis(10)];
 
-/// A pool that grows is offered anew, which cuts off whoever is opening it, in any of several ways.
-const REOPENINGS: u32 = 8;
+/// Whether to open again, after so many failures. A pool that grows is offered anew, which cuts off
+/// whoever is opening it, in any of several ways. Only a revoked region is a sure sign of that.
+fn may_pass(error: &farlane_fabric::Error, failures: u32) -> bool {
+    match error {
+        farlane_fabric::Error::Revoked => true,
+        farlane_fabric::Error::Refused(_) => false,
+        _ => failures < 8,
+    }
+}
 
 /// A pool that another process [offers](Offer). That process takes no part in a lookup.
 pub struct RemotePool {
@@ -47,9 +54,7 @@ impl RemotePool {
                     return Ok(pool);
                 }
                 Err(Error::Fabric(error))
-                    if !matches!(error, farlane_fabric::Error::Refused(_))
-                        && backoff.failures() < REOPENINGS
-                        && start.elapsed() < timeout => {}
+                    if may_pass(&error, backoff.failures()) && start.elapsed() < timeout => {}
                 Err(error) => return Err(error),
             }
             thread::sleep(backoff.pause(PAUSE));

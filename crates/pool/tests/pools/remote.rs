@@ -87,6 +87,8 @@ fn an_offer_that_ends_while_it_is_opened_is_followed_to_the_next() {
     thread::scope(|scope| {
         let opening = scope.spawn(|| RemotePool::open(&Domain::new().unwrap(), &address, time));
         let cut_off = ending.accept_timeout(time).unwrap();
+        // An owner that is slow to make its next offer.
+        thread::sleep(Duration::from_millis(100));
         drop((ending, cut_off));
         let _offer = Offer::new(&domain, &place.path, &address).unwrap();
         let mut remote = opening.join().unwrap().unwrap();
