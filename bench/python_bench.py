@@ -95,7 +95,7 @@ def pyzmq_owner(link: Any) -> Iterator[Array]:
     import zmq
 
     socket = zmq.Context().socket(zmq.REP)
-    socket.bind("ipc://*")
+    socket.bind(f"ipc://@farlane-bench-{os.getpid()}")
     link.send(socket.last_endpoint)
     while True:
         array = np.frombuffer(socket.recv(copy=False).buffer, np.uint8)

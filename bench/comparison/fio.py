@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from typing import Any
 
 from .machine import Machine
 from .reading import Figures, processor_time, with_server
@@ -10,9 +11,13 @@ FLAGS = ["--output-format=json", "--norandommap", "--lat_percentiles=1", "--time
 PERCENTILES = {"value": "50.000000", "p99": "99.000000", "p999": "99.900000"}
 
 
+def job_of(output: str) -> Any:
+    return json.loads(output[output.index("{") :])["jobs"][0]
+
+
 def parse(output: str, way: str, unit: str) -> Figures:
     """A reading, with fio's own processor time and the `count` of operations."""
-    job = json.loads(output[output.index("{") :])["jobs"][0]
+    job = job_of(output)
     result = job[way]
     if unit == "us":
         times = result["lat_ns"]["percentile"]
@@ -24,6 +29,10 @@ def parse(output: str, way: str, unit: str) -> Figures:
 
 
 def run(machine: Machine, flags: Sequence[str], way: str, unit: str, *server: int) -> Figures:
-    before = processor_time(*server)
-    reading = parse(machine.run(machine.on_core(0, ["fio", *flags])), way, unit)
-    return with_server(reading, processor_time(*server) - before)
+    # On a busy machine, a short run may be over before its first operation.
+    for _ in range(5):
+        before = processor_time(*server)
+        output = machine.run(machine.on_core(0, ["fio", *flags]))
+        if job_of(output)[way]["total_ios"] > 0:
+            break
+    return with_server(parse(output, way, unit), processor_time(*server) - before)

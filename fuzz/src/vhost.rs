@@ -137,9 +137,10 @@ impl Target for FrontEnd {
             .all(|(&[file, request], body)| say(file, request, body));
         assert!(self.0.doors()[0].connections < 100, "connections stay behind");
 
-        // Requests are served only while no message waits.
+        // Requests are served only while no message waits. A seed's must be, however busy the machine.
         let mut used = [0; 2];
-        let pauses = (0..7).map(|doublings| Duration::from_micros(20 << doublings));
+        let looks = if self.seeds().iter().any(|seed| seed == input) { 21 } else { 7 };
+        let pauses = (0..looks).map(|doublings| Duration::from_micros(20 << doublings));
         pauses.take_while(|_| is_heard && say(NONE, GET_FEATURES, &[])).any(|pause| {
             std::thread::sleep(pause);
             memory.read_exact_at(&mut used, USED + 2).unwrap();

@@ -39,8 +39,8 @@ def test_a_wait_releases_the_gil_and_answers_ctrl_c(call, node, python, tmp_path
         remote, disk = farlane.open("far:///served"), farlane.Volume("far:///disk")
         locks, pool = farlane.Locks(lease=60), farlane.Pool(sys.argv[1])
         input("ready\\n")
-        threading.Timer(0.2, print, ["another thread runs"]).start()
         try:
+            threading.Timer(0.2, print, ["another thread runs"]).start()
             {WAITS[call]}
         except KeyboardInterrupt:
             input("interrupted\\n")
