@@ -277,9 +277,7 @@ impl Engine {
             if has_new_mark {
                 self.pipes.replenish(id);
             }
-            if self.pipes.flush(id) {
-                self.note_room(id);
-            }
+            // What waits is written in its next turn, which also sees to what follows from that.
             self.pipes.touch(id);
         }
     }

@@ -1,6 +1,7 @@
 //! Each pattern between two ends, of which either may be libzmq's.
 
 use std::io::{Read, Write};
+use std::net::TcpListener;
 
 use farlane_mq::{Error, Kind, Rep, Req, Router, Stream};
 
@@ -11,7 +12,7 @@ cases! {
         routers_and_dealers_name_each_other, a_pipeline_keeps_its_order, pairs_carry_every_size,
         a_subscriber_gets_its_topics, an_xpub_and_an_xsub_trade_subscriptions;
     Farlane: turns_are_enforced, a_relaxed_req_takes_only_the_last_reply;
-    Once: a_stream_talks_to_plain_tcp;
+    Once: a_stream_talks_to_plain_tcp, a_stream_that_closes_before_it_has_connected_sends_and_goes;
 }
 
 fn requests_and_replies_take_turns(way: &Way) {
@@ -160,4 +161,22 @@ fn a_stream_talks_to_plain_tcp(way: &Way) {
     drop(Raw::connect(&endpoint));
     let [came, went] = [(); 2].map(|()| server.recv_parts().unwrap());
     assert!(came == went && came[0] != *peer && came[1].is_empty());
+}
+
+fn a_stream_that_closes_before_it_has_connected_sends_and_goes(way: &Way) {
+    // While the listener's backlog is full, an attempt to connect goes unanswered.
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    rustix::net::listen(&listener, 0).unwrap();
+    let endpoint = format!("tcp://{}", listener.local_addr().unwrap());
+    let _first = Raw::connect(&endpoint);
+    let mut client: Stream =
+        way.connected(&endpoint, |it| (it.peer_identity, it.linger) = (Some("it".into()), None));
+    client.send_parts(["it", "last words"]).unwrap();
+    let closing = std::thread::spawn(|| drop(client));
+    std::thread::sleep(SETTLE);
+    let [_, (mut peer, _)] = [(); 2].map(|()| listener.accept().unwrap());
+    let mut heard = String::new();
+    peer.set_read_timeout(Some(PATIENCE)).and_then(|()| peer.read_to_string(&mut heard)).unwrap();
+    assert_eq!(heard, "last words");
+    closing.join().unwrap();
 }
