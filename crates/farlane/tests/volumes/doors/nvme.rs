@@ -231,6 +231,12 @@ fn a_host_is_told_that_its_volume_has_grown() {
     assert_eq!(host.admin.ask(Command::new(2, u32::MAX, &[4]).wanting(4)).unwrap(), [1, 0, 0, 0]);
     assert_eq!(number(&host.admin.identify(0, 1).unwrap()[..8]), 4096);
     host.run(Op::Write(MIB as u64, vec![1; 512])).unwrap();
+
+    // It is told even if a tool of its own has looked first.
+    sh("farlane volume resize disk --size 3M");
+    assert_eq!(number(&host.admin.identify(0, 1).unwrap()[..8]), 6144);
+    host.admin.ask(Command::new(0x0c, 0, &[])).unwrap();
+    assert_eq!(host.admin.result, 0x04_0002);
 }
 
 fn fua_and_shutdown_sync() {

@@ -171,7 +171,8 @@ impl Admin {
             (1, _) => pages::controller(page, controller),
             (0 | 3 | 5, Some(_)) if namespace != NAMESPACE => return Err(Status::InvalidNamespace),
             (0, Some(seat)) => {
-                self.shown = Some(outline(seat));
+                // A later one may be a tool's, which the host's driver does not see.
+                self.shown.get_or_insert(outline(seat));
                 pages::namespace(page, seat);
             }
             (2, Some(_)) if namespace >= EVERY_NAMESPACE - 1 => {
