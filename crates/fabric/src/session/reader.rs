@@ -139,7 +139,10 @@ impl Session {
             Frame::Forget { slot } => self.link.sharing().ok_or(NOT_SHARED)?.forget(slot),
             Frame::Fetch { len, from } => {
                 self.admit(len as usize)?;
-                self.reader.landing = Some(Landing::Fetch(self.start_fetch(len as usize, from)?));
+                let mut fetch = self.start_fetch(len as usize, from)?;
+                // The turn may end here, and then only the device's answer brings the next.
+                self.go_on_fetching(&mut fetch);
+                self.reader.landing = Some(Landing::Fetch(fetch));
                 Ok(())
             }
             Frame::Fetched => self.fetched(),
