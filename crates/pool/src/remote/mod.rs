@@ -23,15 +23,9 @@ const AHEAD: u64 = 1024;
 /// The pause after an attempt that met a commit: at first, and at most.
 const PAUSE: [Duration; 2] = [Duration::from_micros(5), Duration::from_millis(10)];
 
-/// Whether to open again, after so many failures. A pool that grows is offered anew, which cuts off
-/// whoever is opening it, in any of several ways. Only a revoked region is a sure sign of that.
-fn may_pass(error: &farlane_fabric::Error, failures: u32) -> bool {
-    match error {
-        farlane_fabric::Error::Revoked => true,
-        farlane_fabric::Error::Refused(_) => false,
-        _ => failures < 8,
-    }
-}
+/// A pool that grows is offered anew, which cuts off whoever is opening it, in any of several ways. Only a
+/// revoked region is a sure sign of that, so other failures are allowed for just so often.
+const REOPENINGS: u32 = 8;
 
 /// A pool that another process [offers](Offer). That process takes no part in a lookup.
 pub struct RemotePool {
@@ -45,7 +39,7 @@ pub struct RemotePool {
 impl RemotePool {
     /// `timeout` is for the pool to appear, and for each lookup.
     pub fn open(domain: &Domain, address: &str, timeout: Duration) -> Result<Self> {
-        let (start, mut backoff) = (Instant::now(), Backoff::default());
+        let (start, mut backoff, mut doubts) = (Instant::now(), Backoff::default(), 0);
         loop {
             match Self::open_once(domain, address, timeout.saturating_sub(start.elapsed())) {
                 Ok(mut pool) => {
@@ -53,8 +47,14 @@ impl RemotePool {
                     pool.remote.set_timeout(Some(timeout));
                     return Ok(pool);
                 }
+                Err(error) if start.elapsed() >= timeout => return Err(error),
+                Err(Error::Fabric(farlane_fabric::Error::Revoked)) => {}
                 Err(Error::Fabric(error))
-                    if may_pass(&error, backoff.failures()) && start.elapsed() < timeout => {}
+                    if doubts < REOPENINGS
+                        && !matches!(error, farlane_fabric::Error::Refused(_)) =>
+                {
+                    doubts += 1
+                }
                 Err(error) => return Err(error),
             }
             thread::sleep(backoff.pause(PAUSE));
