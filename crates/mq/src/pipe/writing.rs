@@ -164,26 +164,23 @@ impl Pipes {
     pub fn command(&mut self, id: PipeId, command: Command) -> bool {
         let pipe = &mut self.slab[id.index as usize];
         let is_first = !pipe.has_unwritten();
+        let is_signal =
+            matches!(command, Command::Credit(_) | Command::Ping { .. } | Command::Pong(_));
         match (&mut pipe.link, command) {
             (Link::Down, _) => return false,
             (Link::Inproc(end), Command::Credit(limit)) => end.note(Note::Credit(limit)),
             (Link::Inproc(end), Command::Withdraw) => end.note(Note::Withdraw),
             (Link::Inproc(end), Command::Withdrawn) => end.note(Note::Withdrawn),
             (Link::Inproc(_), _) => {}
-            (_, Command::Credit(_) | Command::Ping { .. } | Command::Pong(_)) => {
+            _ if is_signal => {
                 if !pipe.outbox.offer(command) {
                     return false;
                 }
-                if is_first {
-                    self.push(id, true, true);
-                }
             }
-            _ => {
-                pipe.outbox.queue.push_command(command);
-                if is_first {
-                    self.push(id, true, false);
-                }
-            }
+            _ => pipe.outbox.queue.push_command(command),
+        }
+        if is_first {
+            self.push(id, true, is_signal);
         }
         self.touch(id);
         true

@@ -287,10 +287,6 @@ fn caller(endpoint: &str) {
 }
 
 fn a_connect_that_gets_no_answer_takes_no_processor(_: &Way) {
-    // A listener whose backlog is full lets further attempts go unanswered.
-    let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
-    rustix::net::listen(&listener, 0).unwrap();
-    let endpoint = format!("tcp://{}", listener.local_addr().unwrap());
-    let _first = Raw::connect(&endpoint);
+    let (_listener, endpoint, _first) = Raw::full_listener();
     assert!(Process::playing("caller", &endpoint).hear().parse::<u32>().unwrap() < 300);
 }

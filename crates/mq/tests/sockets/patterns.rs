@@ -1,7 +1,6 @@
 //! Each pattern between two ends, of which either may be libzmq's.
 
 use std::io::{Read, Write};
-use std::net::TcpListener;
 
 use farlane_mq::{Error, Kind, Rep, Req, Router, Stream};
 
@@ -164,11 +163,7 @@ fn a_stream_talks_to_plain_tcp(way: &Way) {
 }
 
 fn a_stream_that_closes_before_it_has_connected_sends_and_goes(way: &Way) {
-    // While the listener's backlog is full, an attempt to connect goes unanswered.
-    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-    rustix::net::listen(&listener, 0).unwrap();
-    let endpoint = format!("tcp://{}", listener.local_addr().unwrap());
-    let _first = Raw::connect(&endpoint);
+    let (listener, endpoint, _first) = Raw::full_listener();
     let mut client: Stream =
         way.connected(&endpoint, |it| (it.peer_identity, it.linger) = (Some("it".into()), None));
     client.send_parts(["it", "last words"]).unwrap();

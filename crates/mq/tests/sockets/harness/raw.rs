@@ -1,7 +1,7 @@
 //! A peer that writes ZMTP by hand, and so can write anything.
 
 use std::io::{Read, Write};
-use std::net::TcpStream;
+use std::net::{TcpListener, TcpStream};
 
 use super::PATIENCE;
 
@@ -12,6 +12,16 @@ impl Raw {
         let stream = TcpStream::connect(endpoint.trim_start_matches("tcp://")).unwrap();
         stream.set_read_timeout(Some(PATIENCE)).unwrap();
         Self(stream)
+    }
+
+    /// A listener whose backlog is full, so that further attempts go unanswered; its endpoint; and
+    /// the peer that fills it.
+    pub fn full_listener() -> (TcpListener, String, Self) {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        rustix::net::listen(&listener, 0).unwrap();
+        let endpoint = format!("tcp://{}", listener.local_addr().unwrap());
+        let first = Self::connect(&endpoint);
+        (listener, endpoint, first)
     }
 
     /// That of ZMTP 3.`minor` under NULL.
