@@ -16,10 +16,10 @@ cases! {
         an_immediate_socket_queues_only_for_who_is_there;
     Once: libzmq_and_farlane_keep_each_other_alive_when_full, an_inproc_connect_may_come_first_and_close,
         linger_bounds_the_wait_for_nobody, a_socket_has_many_endpoints,
-        room_that_a_heartbeat_finds_is_not_overlooked;
+        room_that_a_heartbeat_finds_is_not_overlooked, a_port_is_free_once_its_socket_is_dropped;
 }
 
-roles!(hoarder);
+roles!(hoarder, rebinder);
 
 fn low_marks_are_kept_exactly(way: &Way) {
     let (mut push, endpoint): (Push, _) = way.bound(marks(3));
@@ -162,6 +162,24 @@ fn a_connect_may_come_first_and_outlives_a_restart(way: &Way) {
         assert_eq!(number_of(&pull.recv().unwrap()), number);
         opened(&mut monitor);
     }
+}
+
+/// Serves a peer at one endpoint with one socket after another.
+fn rebinder(endpoint: &str) {
+    let (mut endpoint, mut push): (_, Push) = (endpoint.to_owned(), socket(|_| {}));
+    for moves in [true, false, true] {
+        let mut pull: Pull = socket(|options| options.moves = moves);
+        endpoint = pull.bind(&endpoint).unwrap();
+        push.connect(&endpoint).and_then(|()| push.send("hello")).unwrap();
+        assert_eq!(pull.recv().unwrap(), "hello");
+        drop(pull);
+        push.disconnect(&endpoint).unwrap();
+    }
+}
+
+/// In a process of its own, no other case's child can inherit the listener.
+fn a_port_is_free_once_its_socket_is_dropped(_: &Way) {
+    Process::playing("rebinder", "tcp://127.0.0.1:*").finish();
 }
 
 fn an_immediate_socket_queues_only_for_who_is_there(way: &Way) {

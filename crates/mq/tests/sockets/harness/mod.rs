@@ -117,7 +117,10 @@ pub fn socket<R: Fixed>(configure: impl FnOnce(&mut Options)) -> Socket<R> {
 
 /// Binds where another socket was. A case that runs alongside may have the port for a moment.
 pub fn bind_again<R: Fixed>(socket: &mut Socket<R>, endpoint: &str) {
-    eventually("the endpoint is free", || socket.bind(endpoint).is_ok());
+    eventually("the endpoint is free", || match socket.bind(endpoint) {
+        Err(Error::System { errno: libc::EADDRINUSE, .. }) => false,
+        bound => bound.map(|_| true).unwrap(),
+    });
 }
 
 pub fn marks(mark: usize) -> impl Fn(&mut Options) {
